@@ -1,0 +1,1 @@
+"""umbel against TRL on the same work. Run `make benchmark`."""

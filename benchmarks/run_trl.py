@@ -1,0 +1,87 @@
+"""Time TRL's GRPOTrainer on one workload."""
+
+import time
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.workloads import LEARNING_RATE, Workload, checksum
+
+
+def run(
+    model: str,
+    rows: list[dict[str, Any]],
+    workload: Workload,
+    output: str,
+    dtype: str,
+    micro_batch: int,
+    **settings: Any,
+) -> list[dict[str, float]]:
+    """One record per step. `settings` are further `GRPOConfig` fields."""
+    steps: list[dict[str, float]] = []
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            steps.append({"seconds": -now()})
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            steps[-1]["seconds"] += now()
+
+    class TimedTrainer(GRPOTrainer):
+        def _generate(self, *args: Any, **kwargs: Any) -> Any:
+            start = now()
+            result = super()._generate(*args, **kwargs)
+            prompt_ids, completion_ids = result[:2]
+            steps[-1] |= {
+                "sampling_seconds": now() - start,
+                "prompt_tokens": sum(map(len, prompt_ids)) / workload.group_size,
+                "completion_tokens": sum(map(len, completion_ids)),
+            }
+            return result
+
+    config = GRPOConfig(
+        output_dir=output,
+        max_steps=len(rows) // workload.prompts,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.prompts * workload.group_size // micro_batch,
+        num_generations=workload.group_size,
+        max_completion_length=workload.max_tokens,
+        learning_rate=LEARNING_RATE,
+        lr_scheduler_type="constant",
+        epsilon_high=0.28,
+        shuffle_dataset=False,
+        # The weights are loaded in `dtype` and stay in it: faster than autocast.
+        model_init_kwargs={"dtype": dtype},
+        bf16=False,
+        gradient_checkpointing=False,
+        use_cpu=not torch.cuda.is_available(),
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **settings,
+    )
+    trainer = TimedTrainer(
+        model=model,
+        reward_funcs=checksum,
+        args=config,
+        train_dataset=Dataset.from_list(rows),
+        callbacks=[Clock()],
+    )
+    # TRL also ends at the chat template's end of turn, which would make the lengths differ.
+    end_ids = [trainer.processing_class.eos_token_id]
+    trainer.eos_token_ids = trainer.generation_config.eos_token_id = end_ids
+    trainer.generation_kwargs["eos_token_id"] = end_ids
+    trainer.train()
+    for step, logged in zip(steps, trainer.state.log_history, strict=False):
+        step["flat_groups"] = logged["frac_reward_zero_std"]
+    return steps
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

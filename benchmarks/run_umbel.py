@@ -1,0 +1,25 @@
+"""Time umbel on one workload, with its default settings."""
+
+from typing import Any
+
+import umbel
+from benchmarks.workloads import LEARNING_RATE, Workload, checksum
+
+
+def run(
+    model: str, rows: list[dict[str, Any]], workload: Workload, output: str, dtype: str
+) -> list[dict[str, float]]:
+    """One record per step."""
+    return umbel.train(
+        model=model,
+        output=output,
+        dtype=dtype,
+        data={"train": rows, "shuffle": False},
+        rewards=[checksum],
+        sampling={
+            "prompts": workload.prompts,
+            "group_size": workload.group_size,
+            "max_tokens": workload.max_tokens,
+        },
+        optimizer={"learning_rate": LEARNING_RATE},
+    ).metrics

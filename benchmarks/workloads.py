@@ -1,0 +1,67 @@
+"""What both trainers are given: the model, the prompts and the reward."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+INSTRUCTION = "\nThink step by step, then give the final number after ####."
+LEARNING_RATE = 1e-6
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    examples: int  # worked examples in front of every question
+    group_size: int = 8
+    max_tokens: int = 128
+
+
+WORKLOADS = {
+    "short": Workload(prompts=4, examples=0),
+    "few-shot": Workload(prompts=2, examples=5),
+}
+
+
+def read_gsm8k(path: Path) -> list[dict[str, str]]:
+    """GSM8K's training rows, from `path` if it exists and otherwise from the Hub."""
+    if path.exists():
+        with path.open(encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines]
+    from datasets import load_dataset
+
+    return list(load_dataset("openai/gsm8k", "main", split="train"))
+
+
+def prompt_rows(
+    workload: Workload, gsm8k: list[dict[str, str]], steps: int
+) -> list[dict[str, Any]]:
+    """Chat prompts for `steps` steps, in the order both trainers take them."""
+    examples = []
+    for row in gsm8k[: workload.examples]:
+        examples.append({"role": "user", "content": row["question"] + INSTRUCTION})
+        examples.append({"role": "assistant", "content": row["answer"]})
+    questions = gsm8k[workload.examples :][: workload.prompts * steps]
+    return [
+        {"prompt": [*examples, {"role": "user", "content": row["question"] + INSTRUCTION}]}
+        for row in questions
+    ]
+
+
+def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that costs nothing and differs for every completion, so no group is flat."""
+    return [zlib.crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
+
+
+def save_endless_model(model: str, folder: Path) -> None:
+    """Copy `model` with an end token it cannot write, so every completion is `max_tokens` long."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    network = AutoModelForCausalLM.from_pretrained(model)
+    tokenizer.add_special_tokens({"eos_token": "<never>"})  # an id that the model has no logit for
+    network.config.eos_token_id = None
+    network.generation_config.eos_token_id = tokenizer.eos_token_id
+    tokenizer.save_pretrained(folder)
+    network.save_pretrained(folder)

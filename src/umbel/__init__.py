@@ -1,0 +1,35 @@
+"""umbel improves a language model from rewards with GRPO."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from umbel.errors import InputError
+
+if TYPE_CHECKING:
+    from umbel import rewards
+    from umbel.run import Run
+    from umbel.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Run", "Trainer", "rewards", "train"]
+
+
+def train(config: Any = None, /, *, overwrite: bool = False, **keys: Any) -> "Run":
+    """Train a model and return the finished run.
+
+    `keys` are those of a config file. They override `config`, a file's path or a dict, if given.
+    """
+    from umbel.config import load_config
+
+    checked = load_config({} if config is None else config, keys=keys)
+    from umbel.trainer import Trainer  # after the check: torch takes seconds to import
+
+    return Trainer(checked, overwrite=overwrite).train()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "rewards":
+        return import_module("umbel.rewards")
+    if name in ("Run", "Trainer"):
+        return getattr(import_module(f"umbel.{name.lower()}"), name)
+    raise AttributeError(f"module 'umbel' has no attribute {name!r}")

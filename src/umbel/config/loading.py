@@ -1,0 +1,39 @@
+"""From a file or a dict, and overrides, to a checked `Config`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from umbel.config.explaining import explain
+from umbel.config.files import read_config_file
+from umbel.config.overrides import merge, parse_override, set_key
+from umbel.config.schema import Config
+from umbel.errors import InputError, brief
+
+
+def load_config(
+    source: Any, overrides: Sequence[str] = (), keys: Mapping[str, Any] | None = None
+) -> Config:
+    """The config in `source` (a path or a dict), with `key=value` strings and `keys` on top."""
+    if isinstance(source, Config) and not overrides and not keys:
+        return source
+    origin = None
+    if isinstance(source, str | os.PathLike):
+        origin = os.fspath(source)
+        source = read_config_file(Path(origin).expanduser())
+    if not isinstance(source, Mapping):
+        raise InputError(f"A config is a dict or the path of a file, not {brief(source)}.")
+    settings = dict(source)
+    overridden = []
+    for override in overrides:
+        path, value = parse_override(override)
+        settings = set_key(settings, path, value)
+        overridden.append(".".join(path))
+    settings = merge(settings, keys or {})
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(explain(error, origin, overridden)) from None

@@ -1,0 +1,70 @@
+"""What every table of a config has in common."""
+
+import os
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+# How `config.toml` records an object that was passed in Python.
+OBJECT_PREFIX = "<python: "
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, found {str(value).lower()}. Write a number.")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Int = Annotated[int, BeforeValidator(_not_boolean)]
+Float = Annotated[float, BeforeValidator(_not_boolean)]
+Strings = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    # The key that a bare value stands for: `model = "x"` is `model.path = "x"`.
+    shorthand: ClassVar[str | None] = None
+    # Two keys that say the same thing in different units.
+    either: ClassVar[tuple[str, ...]] = ()
+
+    # Keys that may hold a table, or a list of them, among other things.
+    nested: ClassVar[dict[str, type["Table"]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        if value is None:  # a YAML heading with nothing under it
+            return {}
+        if cls.shorthand and not isinstance(value, dict | cls):
+            return {cls.shorthand: value}
+        return value
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain_value(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str) and value.startswith(OBJECT_PREFIX):
+            raise ValueError(
+                f"the run was given an object in Python, recorded as {value}. "
+                "Override this key with a path or a name that umbel can load."
+            )
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _only_one(self) -> Self:
+        if self.either and all(getattr(self, key) is not None for key in self.either):
+            raise ValueError("both {} and {} are set. Keep one.".format(*self.either))
+        return self

@@ -1,0 +1,104 @@
+"""From a prompt to the tokens the model reads."""
+
+import re
+from datetime import datetime
+from typing import Any, Literal
+
+from jinja2 import TemplateError
+
+from umbel.errors import InputError, suggestion
+from umbel.groups import Messages, Prompt, Row
+
+
+class Encoder:
+    def __init__(
+        self,
+        tokenizer: Any,
+        chat: Literal["auto"] | bool,
+        template_args: dict[str, Any],
+        now: datetime,
+    ) -> None:
+        """`now` is the date for chat templates that print one, so that it holds for the run."""
+        self._tokenizer = tokenizer
+        self._template_args = {"strftime_now": now.strftime} | template_args
+        self._has_template = bool(tokenizer.chat_template)
+        self._chat = self._has_template if chat == "auto" else chat
+        if self._chat and not self._has_template:
+            raise InputError(
+                "data.chat: it is true, but the tokenizer has no chat template. "
+                "Remove the key, or use an instruction-tuned model."
+            )
+        known = str(tokenizer.chat_template) if self._chat else ""
+        for name in (name for name in template_args if name not in known):
+            raise InputError(
+                f"data.chat_template_args.{name}: no chat template in use has such a variable. "
+                f"Remove it.{suggestion(name, re.findall(r'[a-z_]{4,}', known))}"
+            )
+        self._opening_ids = self._opening()
+
+    def encode(self, given: str | Messages, system: str | None, row: Row, place: str) -> Prompt:
+        with_system = self._add_system(given, system, place)
+        if isinstance(with_system, str) and not self._chat:
+            text, opening_ids = with_system, self._opening_ids
+        else:  # a chat template writes its own opening
+            text, opening_ids = self._render(with_system, place), []
+        ids = self._tokenize(text, place)
+        if ids[: len(opening_ids)] != opening_ids:
+            ids = opening_ids + ids
+        if not ids:
+            raise InputError(f"{place}: the prompt has no tokens. Fill it in or remove the row.")
+        return Prompt(row, place, given, with_system, text, tuple(ids))
+
+    def _add_system(self, given: str | Messages, system: str | None, place: str) -> str | Messages:
+        if system is None:
+            return given
+        if isinstance(given, str) and not self._chat:
+            return f"{system}\n\n{given}"
+        messages = _as_messages(given)
+        if messages[0]["role"] == "system":
+            raise InputError(
+                f"{place}: the prompt has a system message, and data.system sets another. "
+                "Remove one of them."
+            )
+        return [{"role": "system", "content": system}, *messages]
+
+    def _render(self, prompt: str | Messages, place: str) -> str:
+        if not self._chat:
+            cause = "data.chat is false" if self._has_template else "the tokenizer has no template"
+            raise InputError(
+                f"{place}: the prompt is a list of messages, but {cause}. "
+                "Give prompts as text, or use a chat model with data.chat left out."
+            )
+        messages = _as_messages(prompt)
+        prefilled = messages[-1]["role"] == "assistant"
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=not prefilled,
+                continue_final_message=prefilled,
+                **self._template_args,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{place}: the chat template refused the prompt: {error}. "
+                "Change the messages, or data.system, to suit it."
+            ) from None
+
+    def _tokenize(self, text: str, place: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{place}: the prompt holds half a character, {text[error.start]!r}. Remove it."
+            ) from None
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _opening(self) -> list[int]:
+        """The special tokens, such as BOS, that the tokenizer puts in front of any text."""
+        bare, full = self._tokenize("a", "tokenizer"), self._tokenizer("a")["input_ids"]
+        return full[: full.index(bare[0])] if bare and bare[0] in full else []
+
+
+def _as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

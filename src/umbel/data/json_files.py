@@ -1,0 +1,127 @@
+"""Rows from JSON Lines, a JSON array, or objects one after another, without reading it all."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from umbel.data.columns import folded
+from umbel.data.limits import NESTING, ROW_CHARACTERS, is_too_deep, too_big, too_deep
+from umbel.data.wording import looks_like_messages
+from umbel.errors import InputError
+
+_BLOCK_CHARACTERS = 2**20
+_SPACE = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order marks inside
+
+
+def json_values(file: TextIO, path: Path, wanted: Collection[str]) -> Iterator[tuple[int, Any]]:
+    """Each row, with the line on which it starts."""
+    reader = _Reader(file, path)
+    if reader.peek() == "[":
+        yield from reader.array()
+        if reader.peek():
+            raise reader.error("more follows the array")
+        return
+    values = reader.sequence()
+    first = list(islice(values, 2))
+    if len(first) == 1 and (rows := _wrapped_rows(first[0][1], wanted)):
+        first = [(first[0][0], row) for row in rows]
+    yield from chain(first, values)
+
+
+def _wrapped_rows(value: Any, wanted: Collection[str]) -> list[Any] | None:
+    """The rows in a file that is one object: `{"data": [rows]}`, or a list for each column."""
+    if not isinstance(value, dict):
+        return None
+    lists = [v for v in value.values() if v and isinstance(v, list) and not looks_like_messages(v)]
+    tables = [items for items in lists if all(isinstance(item, dict) for item in items)]
+    if len(tables) == 1 and set(map(folded, value)).isdisjoint(map(folded, wanted)):
+        return tables[0]
+    if len(lists) == len(value) and len(set(map(len, lists))) == 1:
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*lists, strict=True)]
+    return None
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        keys = sorted(key for key, _ in pairs)
+        twice = next(a for a, b in zip(keys, keys[1:], strict=False) if a == b)  # noqa: RUF007
+        raise ValueError(f"the key {twice!r} is given twice")
+    return row
+
+
+class _Reader:
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._at, self._line = "", 0, 1
+        self._decode = json.JSONDecoder(object_pairs_hook=_unique_keys).raw_decode
+
+    def sequence(self) -> Iterator[tuple[int, Any]]:
+        while self.peek():
+            yield self._value()
+
+    def array(self) -> Iterator[tuple[int, Any]]:
+        self._at += 1
+        while self.peek() != "]":
+            yield self._value()
+            if self.peek() == ",":
+                self._at += 1
+            elif self.peek() != "]":
+                raise self.error("expected a comma or the closing bracket")
+        self._at += 1
+
+    def peek(self) -> str:
+        """The next character that is not white space; empty at the end of the file."""
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def error(self, cause: str, at: int | None = None) -> InputError:
+        line = self._line + self._text.count("\n", self._at, self._at if at is None else at)
+        start = f" in the row that starts on line {self._line}" if line != self._line else ""
+        return InputError(
+            f"{self._path}, line {line}: not valid JSON{start}: {cause}. "
+            "Write one object per line, or one array of objects."
+        )
+
+    def _value(self) -> tuple[int, Any]:
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                # Only an error at the end of what has been read may go away with more.
+                cut_off = "Unterminated" in error.msg or error.pos > len(self._text) - 16
+                if cut_off and len(self._text) - self._at > ROW_CHARACTERS:
+                    raise too_big(self._place()) from None
+                if not (cut_off and self._read_more()):
+                    raise self.error(error.msg.removesuffix(" at"), error.pos) from None
+            except RecursionError:
+                raise too_deep(self._place()) from None
+            except ValueError as error:
+                raise self.error(str(error).partition(";")[0]) from None
+        if end - self._at > ROW_CHARACTERS:
+            raise too_big(self._place())
+        brackets = self._text.count("[", self._at, end) + self._text.count("{", self._at, end)
+        if brackets > NESTING and is_too_deep(value):
+            raise too_deep(self._place())
+        line = self._line
+        self._advance(end)
+        return line, value
+
+    def _place(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        more = self._file.read(max(_BLOCK_CHARACTERS, len(self._text) - self._at))
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

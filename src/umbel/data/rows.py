@@ -1,0 +1,122 @@
+"""A data set's rows, each as it was written."""
+
+import copy
+import pickle
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from umbel.errors import InputError, brief, suggestion
+from umbel.groups import Row
+
+# A row, after a number and the function that makes its place from that number.
+Numbered = tuple[Callable[[int], str], int, Row]
+
+
+class Rows(ABC):
+    """Rows by number. Every read gives a copy, so nobody can change a later epoch."""
+
+    def __init__(self) -> None:
+        # Each set of columns that occurs, and the place of the first row that has it.
+        self.shapes: dict[tuple[str, ...], str] = {}
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Row: ...
+
+    @abstractmethod
+    def place(self, index: int) -> str:
+        """Where the user finds this row."""
+
+    @property
+    def columns(self) -> list[str]:
+        """Every column that some row has."""
+        return list(dict.fromkeys(column for shape in self.shapes for column in shape))
+
+    def require(self, choices: Sequence[str], needed_by: str, fix: str) -> None:
+        """Raise unless every row has one of the columns in `choices`."""
+        for shape, place in self.shapes.items():
+            if set(choices).isdisjoint(shape):
+                raise InputError(
+                    f"{place}: no column {choices[0]!r}, which {needed_by} needs "
+                    f"(found {list(shape)}). {fix}{suggestion(choices[0], shape)}"
+                )
+
+
+class ListRows(Rows):
+    """Rows that the user holds in memory."""
+
+    def __init__(self, rows: Sequence[Row], name: str) -> None:
+        super().__init__()
+        self._rows, self._name = rows, name
+        for index, shape in enumerate(map(tuple, rows)):
+            if shape not in self.shapes:
+                self.shapes[shape] = self.place(index)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return copy.deepcopy(self._rows[index])
+
+    def place(self, index: int) -> str:
+        return f"{self._name}[{index}]"
+
+
+class DatasetRows(ListRows):
+    """A `datasets.Dataset`, which stays on disk if it is there. Its rows all have one shape."""
+
+    def __init__(self, dataset: Any, name: str) -> None:
+        super().__init__([dataset[0]] if len(dataset) else [], name)
+        self._rows = dataset
+
+    def __getitem__(self, index: int) -> Row:
+        return self._rows[index]
+
+
+class SpooledRows(Rows):
+    """Rows read once and kept in a nameless temporary file.
+
+    Memory does not grow with the data, and editing the source mid-run changes nothing.
+    """
+
+    def __init__(self, rows: Iterable[Numbered]) -> None:
+        super().__init__()
+        self._numbers, self._offsets = array("q"), array("q", [0])
+        self._namers: list[Callable[[int], str]] = []  # each serves from its start to the next
+        self._namer_starts: list[int] = []
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for index, (namer, number, row) in enumerate(rows):
+            if not self._namers or namer != self._namers[-1]:
+                self._namers.append(namer)
+                self._namer_starts.append(index)
+            if (shape := tuple(row)) not in self.shapes:
+                self.shapes[shape] = namer(number)
+            self._numbers.append(number)
+            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: int) -> Row:
+        self._file.seek(self._offsets[index])
+        return pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index]))
+
+    def place(self, index: int) -> str:
+        return self._namers[bisect_right(self._namer_starts, index) - 1](self._numbers[index])
+
+
+def as_row(item: Any, place: str) -> Row:
+    """A row from a mapping, or from a prompt alone."""
+    if isinstance(item, Mapping):
+        return item if type(item) is dict else dict(item)
+    if isinstance(item, str | list):
+        return {"prompt": item}
+    raise InputError(f'{place}: found {brief(item)}. Write a row, such as {{"prompt": "..."}}.')

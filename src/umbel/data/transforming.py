@@ -1,0 +1,110 @@
+"""Run the user's `transform` over every row."""
+
+import inspect
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from umbel.data.columns import LenientRow
+from umbel.data.rows import Numbered, Rows, SpooledRows, as_row
+from umbel.errors import InputError, user_traceback
+from umbel.groups import Row
+from umbel.importing import import_object
+from umbel.worker import Worker, WorkerDied
+
+Chunk = list[tuple[str, Row]]  # each row with its place
+Results = list[Row | None]
+
+_CHUNK_ROWS = 512
+
+
+class Transform:
+    def __init__(self, use: Any, workers: int | None, tokenizer: Callable[[], Any]) -> None:
+        """`tokenizer` is called only if the function wants one."""
+        function = _find(use)
+        names = list(inspect.signature(function).parameters.values())
+        required = [p for p in names if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+        if not names or len(required) > 2:
+            raise InputError("data.transform: it must be fn(row) or fn(row, tokenizer). Change it.")
+        named = [p.name for p in names[1:] if p.name == "tokenizer"] or [
+            p.name for p in required[1:]
+        ]
+        self._build = partial(_chunk_function, use, {name: tokenizer() for name in named})
+        self._workers = workers
+
+    def apply(self, rows: Rows, key: str, note: Callable[[str], None]) -> Rows:
+        size = max(1, min(_CHUNK_ROWS, len(rows) // (self._workers or 1)))
+        chunks = (
+            [(rows.place(index), rows[index]) for index in range(len(rows))[start : start + size]]
+            for start in range(0, len(rows), size)
+        )
+        done = self._in_workers(chunks) if self._workers else map(self._build(), chunks)
+        kept = SpooledRows(_numbered(rows, chain.from_iterable(done)))
+        if not len(kept):
+            raise InputError(f"data.transform: it returned None for all of {key}. Return the row.")
+        if len(kept) < len(rows):
+            note(
+                f"data.transform dropped {len(rows) - len(kept):,} of {len(rows):,} rows of {key}."
+            )
+        return kept
+
+    def _in_workers(self, chunks: Iterator[Chunk]) -> Iterator[Results]:
+        """The results in order, with one chunk in flight per worker."""
+        try:
+            workers = [Worker(self._build) for _ in range(self._workers or 1)]
+        except (pickle.PicklingError, TypeError) as error:
+            raise InputError(
+                f"data.workers: the transform cannot be sent to another process ({error}). "
+                "Name it as file.py:name instead."
+            ) from None
+        running: deque[Future[Results]] = deque()
+        with ThreadPoolExecutor(len(workers)) as threads:
+            try:
+                for number, chunk in enumerate(chunks):
+                    if len(running) == len(workers):
+                        yield running.popleft().result()
+                    worker = workers[number % len(workers)]
+                    running.append(threads.submit(worker.call, (chunk,), None))
+                yield from (future.result() for future in running)
+            except WorkerDied as error:
+                raise InputError(f"data.transform: {error}. Try it without data.workers.") from None
+            finally:
+                for worker in workers:
+                    worker.stop()
+
+
+def _find(use: Any) -> Callable[..., Any]:
+    function = import_object(use, "data.transform") if isinstance(use, str) else use
+    if not callable(function):
+        raise InputError(f"data.transform: {use} is not a function. Name one.")
+    return function
+
+
+def _chunk_function(use: Any, keywords: dict[str, Any]) -> Callable[[Chunk], Results]:
+    function = _find(use)
+
+    def transform(place: str, row: Row) -> Row | None:
+        lenient = LenientRow(row)
+        try:
+            result = function(lenient, **keywords)
+        except Exception as error:
+            raise InputError(
+                f"{place}: data.transform raised an error. Fix it, or return None to drop the row."
+                f"\n{user_traceback(error)}"
+            ) from None
+        if result is None:
+            return None
+        changes = result if isinstance(result, Mapping) else as_row(result, f"{place}, transformed")
+        return {**lenient, **changes}
+
+    return lambda chunk: [transform(*pair) for pair in chunk]
+
+
+def _numbered(rows: Rows, results: Iterator[Row | None]) -> Iterator[Numbered]:
+    for index, row in enumerate(results):
+        if row is not None:
+            yield rows.place, index, row

@@ -1,0 +1,35 @@
+"""The errors umbel raises on purpose, and the pieces their messages share."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class InputError(Exception):
+    """Something the user gave is wrong. The message names the place, the cause and the fix."""
+
+
+class TrainingError(Exception):
+    """The run cannot go on, though its input was accepted."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, after a space; empty if none is near."""
+    by_folded = {name.strip().lower(): name for name in known}
+    near = difflib.get_close_matches(word.strip().lower(), by_folded, n=1)
+    return f" Did you mean {by_folded[near[0]]!r}?" if near else ""
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """`value` as it would be written in code, shortened to fit in a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of an error in a user's code, less the frames that led into it."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (str(Path(__file__).parent), "<frozen importlib")
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "".join(report.format()).rstrip()

@@ -1,0 +1,1 @@
+"""Score the model on prompts it does not train on."""

@@ -1,0 +1,1 @@
+"""The model being trained: loading it, and getting log-probs from it quickly."""

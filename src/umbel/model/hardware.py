@@ -1,0 +1,55 @@
+"""Choose the device and the compute dtype."""
+
+import psutil
+import torch
+
+from umbel.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    present = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if name == "auto":
+        return present or torch.device("cpu")
+    kind, _, index = name.partition(":")
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.accelerator.device_count() if present else 0
+    if present and kind == present.type and int(index or 0) < count:
+        return torch.device(name)
+    found = ["cpu", *(f"{present.type}:{n}" for n in range(count) if present)]
+    raise InputError(f"device: torch finds no {name} here. Use auto, or one of {found}.")
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return torch.bfloat16 if has_native_bfloat16(device) else torch.float32
+    return getattr(torch, name)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
+    """Whether bf16 runs on instructions made for it. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu" or not onednn_enabled():
+        return False
+    try:
+        # oneDNN obeys ONEDNN_MAX_CPU_ISA, but also says yes where it emulates on plain AVX-512.
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported() and (
+            torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        )
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def onednn_enabled() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return psutil.virtual_memory().available

@@ -1,0 +1,73 @@
+"""Run a causal model in two halves, so that logits exist for only a few tokens at a time.
+
+Models scale and cap their logits in their own ways. So the second half is the model's own forward
+pass, with its decoder replaced by a stub that hands back the hidden states.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from umbel.model.forwards import forwards_replaced
+
+_LOGITS_AT_ONCE = 2**24  # 64 MB in fp32
+_FEWEST_TOKENS = 128  # a smaller chunk would spend its time reading the head's weights
+
+
+class Head:
+    def __init__(self, model: Any) -> None:
+        # False for a model that cannot be halved. Its "hidden states" are then its logits.
+        self.separate = True
+        self._model, self._decoder = model, model.get_decoder()
+        self._output_type: Any = None
+        vocabulary = model.config.get_text_config().vocab_size
+        self.chunk_tokens = max(_FEWEST_TOKENS, _LOGITS_AT_ONCE // vocabulary)
+
+    def hidden_states(self, **inputs: Any) -> Tensor:
+        """What the decoder makes of `inputs`: [rows, width, hidden]."""
+        if not self.separate:
+            return self._model(**inputs, use_cache=False).logits
+        decode, caught = self._decoder.forward, []
+
+        def catch(*args: Any, **kwargs: Any) -> Any:
+            output = decode(*args, **kwargs)
+            caught.append(output.last_hidden_state)
+            self._output_type = type(output)
+            return self._output_type(last_hidden_state=caught[0][:1, :1].detach())
+
+        with forwards_replaced({self._decoder: catch}):
+            self._model(**inputs, use_cache=False)
+        return caught[0]
+
+    def logprobs(self, hidden: Tensor, target_ids: Tensor, temperature: float) -> Tensor:
+        """The fp32 log-prob of each target. hidden: [tokens, hidden]; target_ids: [tokens]."""
+        count = -(-len(hidden) // self.chunk_tokens)
+        *early, last = zip(hidden.tensor_split(count), target_ids.tensor_split(count), strict=True)
+        # The backward pass meets the last chunk first, so it alone is kept and not recomputed.
+        chunks = [
+            checkpoint(
+                self._chunk, *chunk, temperature, use_reentrant=False, preserve_rng_state=False
+            )
+            for chunk in early
+        ]
+        return torch.cat([*chunks, self._chunk(*last, temperature)])
+
+    def _chunk(self, hidden: Tensor, target_ids: Tensor, temperature: float) -> Tensor:
+        logprobs = tempered_logprobs(self._logits(hidden), temperature)  # [tokens, vocabulary]
+        return logprobs.gather(1, target_ids[:, None])[:, 0]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if not self.separate:
+            return hidden
+        output = self._output_type(last_hidden_state=hidden[None])
+        unread_ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)
+        with forwards_replaced({self._decoder: lambda *_, **__: output}):
+            return self._model(input_ids=unread_ids, use_cache=False).logits.squeeze(0)
+
+
+def tempered_logprobs(logits: Tensor, temperature: float) -> Tensor:
+    """The policy's distribution, for sampler and trainer alike: fp32, over the whole vocabulary."""
+    logits = logits.float()
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)

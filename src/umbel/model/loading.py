@@ -1,0 +1,160 @@
+"""Load a model and its tokenizer, and say what to do when that fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging as transformers_logging
+
+from umbel.config.schema import ModelConfig
+from umbel.errors import InputError
+from umbel.model.hardware import choose_device, choose_dtype, dtype_name
+
+
+def load_architecture(config: ModelConfig) -> Any:
+    """The model's transformers config, which is known before any weights are read."""
+    if not isinstance(config.path, str):
+        return config.path.config
+    with explained_loading("model", config.path):
+        return AutoConfig.from_pretrained(_expanded(config.path), **_hub_options(config))
+
+
+def load_tokenizer(config: ModelConfig) -> Any:
+    source, key, options = config.tokenizer, "model.tokenizer", _hub_options(config)
+    if source is None:
+        source, key = getattr(config.path, "name_or_path", config.path), "model"
+        if not source:
+            raise InputError(
+                "model.tokenizer: the model object was not loaded from anywhere, so its tokenizer "
+                'is unknown. Pass model={"path": model, "tokenizer": tokenizer}.'
+            )
+    elif not isinstance(source, str):
+        return source
+    else:
+        del options["revision"]  # it names a commit of the model's repository
+    return load_named_tokenizer(source, key, **options)
+
+
+def load_named_tokenizer(source: str, key: str, **options: Any) -> Any:
+    options = {"trust_remote_code": False} | options  # left out, transformers would ask
+    with explained_loading(key, source):
+        tokenizer = AutoTokenizer.from_pretrained(_expanded(source), **options)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise InputError(f"{key}: {source} holds no tokenizer. Name one with model.tokenizer.")
+    return tokenizer
+
+
+def load_model(
+    config: ModelConfig, device_name: str, dtype: str, kind: Any = AutoModelForCausalLM
+) -> Any:
+    """The model on its device. It is loaded in the compute dtype and never cast afterwards."""
+    if not isinstance(config.path, str):
+        return _adopt(config.path, device_name, dtype)
+    device = choose_device(device_name)
+    with explained_loading("model", config.path):
+        model, report = kind.from_pretrained(
+            _expanded(config.path),
+            dtype=choose_dtype(dtype, device),
+            output_loading_info=True,
+            **_hub_options(config),
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"model: {config.path} lacks {len(missing)} weights of a {type(model).__name__}, "
+            f"such as {missing[0]}, and they would be random. Name a model trained as one."
+        )
+    return model.to(device)
+
+
+def context_tokens(architecture: Any) -> int | None:
+    """How many tokens the model takes, if it says."""
+    text = architecture.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if limit and rope.get("rope_type") == "yarn":  # users add it without raising the limit
+        original = rope.get("original_max_position_embeddings") or limit
+        return max(limit, int(original * (rope.get("factor") or 1)))
+    return limit if limit and limit > 0 else None
+
+
+def end_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
+    """Every token that the tokenizer, the model or its generation config declares as an end."""
+    ids: set[int] = set()
+    for holder in (tokenizer, model.config.get_text_config(), model.generation_config):
+        declared = getattr(holder, "eos_token_id", None)
+        ids.update([declared] if isinstance(declared, int) else declared or [])
+    return frozenset(ids)
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """transformers' bars would tear the display and fill a log file."""
+    was_enabled = transformers_logging.is_progress_bar_enabled()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            transformers_logging.enable_progress_bar()
+
+
+@contextmanager
+def explained_loading(key: str, name: str) -> Iterator[None]:
+    try:
+        with no_progress_bars():
+            yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the Hub, tokenizers and safetensors each have their own classes
+        raise InputError(f"{key}: {_why_not(name, error)}") from error
+
+
+def _why_not(name: str, error: BaseException) -> str:
+    causes = [error]
+    while cause := causes[-1].__cause__ or causes[-1].__context__:
+        causes.append(cause)
+    path = Path(name).expanduser()
+    detail = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return (
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        )
+    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
+        return f"{name} has no such revision. Correct model.revision."
+    if "trust_remote_code" in str(error):
+        return f"{name} runs code of its own. If you trust it, set model.trust_remote_code = true."
+    if (path / "final").is_dir() and not (path / "config.json").exists():
+        return f"{name} is a run folder. Its model is in {path / 'final'}."
+    if path.exists():
+        return f"cannot load {name}: {detail} Name a folder that `save_pretrained` wrote."
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        return (
+            f"there is no folder {name}, and no such model on the Hub. "
+            "Check the spelling; for a private model, run `hf auth login`."
+        )
+    return (
+        f"there is no folder {name}, and it did not load from the Hub: {detail} "
+        "Check the spelling, the connection and your login (`hf auth login`)."
+    )
+
+
+def _adopt(model: Any, device_name: str, dtype: str) -> Any:
+    if dtype not in ("auto", dtype_name(model.dtype)):
+        raise InputError(
+            f"dtype: it is {dtype}, but the model object holds {dtype_name(model.dtype)}, and a "
+            f'cast would round its position frequencies. Load it with dtype="{dtype}".'
+        )
+    return model if device_name == "auto" else model.to(choose_device(device_name))
+
+
+def _hub_options(config: ModelConfig) -> dict[str, Any]:
+    return {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+
+
+def _expanded(name: str) -> str:
+    return str(Path(name).expanduser()) if name.startswith("~") else name

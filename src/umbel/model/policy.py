@@ -1,0 +1,78 @@
+"""The model as a function from a pack to log-probs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from umbel.model.attention import Layout, attention_configs, umbel_attention
+from umbel.model.forwards import forwards_replaced
+from umbel.model.head import Head
+from umbel.model.limits import Limit, length_limit
+from umbel.model.packing import Member, Pack, padded_packs, tree_packs
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.model = model
+        self.head = Head(model)
+        self.temperature = temperature
+        self.fast = False  # until `paths.choose_path` has compared it with the model's own forward
+        self.limit: Limit = length_limit(model.config)
+        self.layers = _layers(model)
+        self._configs = attention_configs(model)
+
+    def forward(self, pack: Pack, checkpointing: bool = False) -> Tensor:
+        """The log-probs of the pack's completion tokens: [tokens], fp32."""
+        device = self.model.device
+        inputs = {name: tensor.to(device) for name, tensor in pack.inputs.items()}
+        recomputed = {
+            layer: partial(self._checkpointed, layer.forward, pack.tree)
+            for layer in (self.layers if checkpointing else ())
+        }
+        with forwards_replaced(recomputed):
+            hidden = self.hidden_states(inputs, pack.tree)  # [rows, width, hidden]
+        hidden = hidden.flatten(0, 1).index_select(0, pack.sources.to(device))
+        return self.head.logprobs(hidden, pack.target_ids.to(device), self.temperature)
+
+    def hidden_states(self, inputs: dict[str, Tensor], layout: Layout | None) -> Tensor:
+        """The decoder's output, with the model's own attention if there is no `layout`."""
+        keywords = {} if layout is None else {"umbel_layout": layout}
+        with self._attention(layout):
+            return self.head.hidden_states(**inputs, **keywords)
+
+    def logits(self, inputs: dict[str, Tensor], layout: Layout) -> Tensor:
+        """Every position's logits, for decoding: [rows, width, vocabulary]."""
+        with self._attention(layout):
+            return self.model(**inputs, use_cache=False, umbel_layout=layout).logits
+
+    def packs(self, members: Sequence[Member], budget: int) -> Iterator[Pack]:
+        """`members` cut into forward passes, each on the path that is exact for its length."""
+        within = [member for member in members if member.length <= self.limit.tokens]
+        beyond = [member for member in members if member.length > self.limit.tokens]
+        yield from (tree_packs if self.fast else padded_packs)(within, budget)
+        # Apart even on the plain path: past a RoPE threshold, one long row changes its whole batch.
+        yield from padded_packs(beyond, budget)
+
+    def _attention(self, layout: Layout | None) -> AbstractContextManager[None]:
+        return nullcontext() if layout is None else umbel_attention(self._configs)
+
+    def _checkpointed(
+        self, forward: Callable[..., Any], layout: Layout | None, *args: Any, **kwargs: Any
+    ) -> Any:
+        def run(*args: Any) -> Any:  # again in the backward pass, when `forward` has long returned
+            with self._attention(layout):
+                return forward(*args, **kwargs)
+
+        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _layers(model: Any) -> list[nn.Module]:
+    names = getattr(model, "_no_split_modules", None) or ()
+    marked = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+    return marked or [module for module in model.modules() if type(module).__name__ in names]

@@ -1,0 +1,1 @@
+"""From scores to a loss: pure functions of numbers and tensors."""

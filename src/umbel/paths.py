@@ -1,0 +1,104 @@
+"""Decide at start-up between the fast and the plain path, by trying them on the real model."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from umbel.config.schema import MemoryConfig, SamplingConfig
+from umbel.groups import Prompt
+from umbel.model.attention import UnsupportedModel
+from umbel.model.comparison import own_logprobs, require_same_logprobs, require_same_training
+from umbel.model.limits import obstacle
+from umbel.model.loading import end_token_ids
+from umbel.model.packing import Member, padded_pack, tree_pack
+from umbel.model.policy import Policy
+from umbel.sampling.builtin import BuiltinEngine
+from umbel.sampling.engine import Engine, Request
+from umbel.sampling.plain import PlainEngine
+from umbel.sampling.routing import ByLength
+
+_PROBE_TEXT = (
+    "The river rose all night, and by morning the low fields lay under water. "
+    "We moved the sheep up the hill, counted them twice, and waited for the rain to stop."
+)
+_PROBE_TOKENS = 12  # the longest sequence in a probe
+
+
+@dataclass(frozen=True)
+class Path:
+    engine: Engine
+    summary: str  # which path, and why
+
+
+def choose_path(
+    policy: Policy, tokenizer: Any, sampling: SamplingConfig, memory: MemoryConfig, allow_fast: bool
+) -> Path:
+    """Set `policy` to the fastest path that gives the model's own numbers, and make its engine."""
+    model, limit = policy.model, policy.limit
+    rows = memory.sampling_rows or (64 if model.device.type == "cpu" else 128)
+    end_ids = end_token_ids(model, tokenizer)
+    builtin = BuiltinEngine(policy, tokenizer, end_ids, rows)
+    plain = PlainEngine(model, tokenizer, end_ids, rows)
+    members = _probe_members(tokenizer)
+
+    why_not = obstacle(model.config) if allow_fast else "model.fast_path is false"
+    if not why_not and limit.tokens <= max(sampling.max_tokens, _PROBE_TOKENS):
+        why_not = f"sequences outgrow {limit.cause} of {limit.tokens} tokens"
+    why_not = (
+        why_not
+        or _failure(lambda: require_same_training(policy, tree_pack(members), "tree attention"))
+        or _failure(lambda: _require_same_sampling(builtin, model, members))
+    )
+    policy.fast = not why_not
+    if why_not:
+        halving = _failure(lambda: require_same_training(policy, padded_pack(members), "the head"))
+        policy.head.separate = not halving
+    if why_not or limit.tokens < math.inf or sampling.engine == "plain":
+        plain.pads = not _failure(lambda: _require_same_sampling(plain, model, members))
+    if why_not:
+        whole = "" if policy.head.separate else "; its logits are computed whole"
+        return Path(plain, f"plain path: {why_not}{whole}")
+
+    summary = "fast path: it matches the model's own forward pass and gradient"
+    if limit.tokens < math.inf:
+        summary += f"; sequences over {limit.tokens} tokens ({limit.cause}) take the plain path"
+    if sampling.engine == "plain":
+        return Path(plain, f"{summary}; sampling is plain, as sampling.engine asks")
+    return Path(ByLength(builtin, limit.tokens, plain), summary)
+
+
+def _failure(check: Callable[[], None]) -> str | None:
+    try:
+        check()
+    except UnsupportedModel as error:
+        return str(error)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # any model's code may object to inputs that it never expected
+        return f"the trial raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    return None
+
+
+def _probe_members(tokenizer: Any) -> list[Member]:
+    """A root, two branches of different lengths, and leaves of different lengths."""
+    ids = tuple(tokenizer(_PROBE_TEXT)["input_ids"])
+    first, second = ids[:7], ids[:3] + ids[14:16]
+    return [
+        Member(0, 0, first, ids[7:12]),
+        Member(0, 1, first, ids[20:23]),
+        Member(1, 0, second, ids[16:20]),
+    ]
+
+
+def _require_same_sampling(engine: Engine, model: Any, members: list[Member]) -> None:
+    prompts = dict.fromkeys(member.prompt_ids for member in members)
+    requests = [Request(Prompt({}, "", "", "", "", ids), 2, (0,)) for ids in prompts]
+    groups = engine.sample(requests, SamplingConfig(max_tokens=4))
+    sampled = [(group.prompt.ids, group.completions[-1]) for group in groups]
+    found = torch.tensor([logprob for _, each in sampled for logprob in each.sampler_logprobs])
+    with torch.no_grad():
+        expected = own_logprobs(model, [Member(0, 0, ids, each.ids) for ids, each in sampled], 1.0)
+    require_same_logprobs(found, expected.cpu(), model.dtype, "sampling from a shared prompt")

@@ -1,0 +1,1 @@
+"""The rewards that come with umbel. `umbel.rewards` exports them."""

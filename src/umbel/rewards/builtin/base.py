@@ -1,0 +1,156 @@
+"""What the built-ins share: TRL's calling convention, and checked options."""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from types import ModuleType
+from typing import Any, ParamSpec
+
+from pydantic import ValidationError, validate_call
+
+from umbel.errors import InputError, brief, suggestion
+from umbel.groups import Messages, Row
+
+Options = ParamSpec("Options")
+Needs = Sequence[str | tuple[str, ...]]  # columns; of those in a tuple, any one will do
+
+
+@dataclass(frozen=True)
+class Case:
+    """A completion with all that a built-in may want to know about it."""
+
+    text: str
+    ids: list[int] | None
+    prompt: str | Messages
+    prompt_text: str  # as the model read it, where that is known
+    row: Row
+    group: int
+    log_metric: Callable[[str, float], None]
+    log_warning: Callable[[str], None]
+
+    @property
+    def question(self) -> str:
+        """What the user last said."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        return text_of([message for message in self.prompt if message["role"] == "user"])
+
+
+class UnusableGold(Exception):
+    """The row's gold value cannot be compared with anything. The argument is that value."""
+
+
+class Builtin:
+    def __init__(
+        self, name: str, score: Callable[[list[Case]], list[Any]], columns: Needs = ()
+    ) -> None:
+        self.__name__ = self.__qualname__ = name
+        self.required_columns = [(c,) if isinstance(c, str) else c for c in columns]
+        self._score = score
+
+    def __call__(
+        self,
+        completions: Sequence[str | Messages],
+        *,
+        prompts: Sequence[str | Messages] | None = None,
+        completion_ids: Sequence[list[int]] | None = None,
+        rows: Sequence[Row] | None = None,
+        prompt_texts: Sequence[str] | None = None,
+        group_ids: Sequence[int] | None = None,
+        log_metric: Callable[[str, float], None] = lambda name, value: None,
+        log_warning: Callable[[str], None] = warnings.warn,
+        **columns: Any,
+    ) -> list[float | None]:
+        count = len(completions)
+        prompts = prompts or [""] * count
+        if rows is None:
+            lists = {n: c for n, c in columns.items() if isinstance(c, list | tuple)}
+            rows = [{name: column[i] for name, column in lists.items()} for i in range(count)]
+        for choices in self.required_columns:
+            if count and rows[0].keys().isdisjoint(choices):
+                raise InputError(
+                    f"{self.__name__} needs the column {choices[0]!r} (found {list(rows[0])}). "
+                    "Pass it, or name another in the options."
+                )
+        group_ids = group_ids or list(accumulate((a != b for a, b in pairwise(prompts)), initial=0))
+        return self._score(
+            [
+                Case(
+                    text_of(completions[i]),
+                    completion_ids[i] if completion_ids else None,
+                    prompts[i],
+                    prompt_texts[i] if prompt_texts else _all_text(prompts[i]),
+                    rows[i],
+                    group_ids[i],
+                    log_metric,
+                    log_warning,
+                )
+                for i in range(count)
+            ]
+        )
+
+
+def each(name: str, score: Callable[[Case], float | None], columns: Needs = ()) -> Builtin:
+    """A built-in that scores completions one by one, and leaves out those with unusable gold."""
+
+    def score_all(cases: list[Case]) -> list[float | None]:
+        scores: list[float | None] = []
+        for case in cases:
+            try:
+                scores.append(score(case))
+            except UnusableGold as error:
+                scores.append(None)
+                case.log_warning(
+                    "rows whose gold value is unusable are not scored, and are counted in "
+                    f"logged/{name}/unusable_gold: {brief(error.args[0])}"
+                )
+            if columns:
+                case.log_metric(f"{name}/unusable_gold", float(scores[-1] is None))
+        return scores
+
+    return Builtin(name, score_all, columns)
+
+
+def checked_options(factory: Callable[Options, Builtin]) -> Callable[Options, Builtin]:
+    """Check a factory's arguments against its annotations, as the keys of a config are."""
+    validated = validate_call(config={"allow_inf_nan": False})(factory)
+
+    @functools.wraps(factory)
+    def make(*args: Options.args, **kwargs: Options.kwargs) -> Builtin:
+        try:
+            return validated(*args, **kwargs)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            near = suggestion(name, factory.__annotations__.keys() - {name, "return"})
+            raise InputError(
+                f"{factory.__name__}, option {name}: {problem['msg']}. Correct it."
+                + (near if problem["type"].startswith("unexpected") else "")
+            ) from None
+
+    return make
+
+
+def import_extra(module: str, reward: str, packages: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"the {reward} reward needs {module}, which did not import ({error}). "
+            f"Run: pip install {packages}"
+        ) from None
+
+
+def text_of(value: str | Messages) -> str:
+    """A string, or the text of the last of some messages."""
+    content = value if isinstance(value, str) else (value[-1].get("content") if value else "")
+    if isinstance(content, list):
+        return "".join(part.get("text") or "" for part in content)
+    return content or ""
+
+
+def _all_text(prompt: str | Messages) -> str:
+    return prompt if isinstance(prompt, str) else "\n".join(text_of([each]) for each in prompt)

@@ -1,0 +1,152 @@
+"""One reward: how its completions are cut into calls, and what a failed call costs."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from umbel.config.schema import RewardConfig
+from umbel.data.rows import Rows
+from umbel.errors import InputError, brief
+from umbel.rewards.arguments import Item, Signature, TrainerState
+from umbel.rewards.calling import Call, Caller, EventLoop, Failure, Outcome, Score
+from umbel.rewards.loading import is_async, load_function
+from umbel.rewards.pool import Pool
+
+Unit = list[int]  # the items of one call, by their place in the step
+
+
+@dataclass
+class Report:
+    """What a reward made of a step's items."""
+
+    scores: list[float | None]
+    failures: int = 0
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+
+
+class Reward:
+    def __init__(
+        self,
+        config: RewardConfig,
+        name: str,
+        key: str,
+        loop: EventLoop,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.config, self.name = config, name
+        self._key, self._warn = key, warn
+        self._warned: set[str] = set()
+        function = load_function(config.use, config.options, key)
+        bound = function.keywords if isinstance(function, partial) else ()
+        self._signature = Signature(function, name, bound)
+        self.columns, self.is_async = self._signature.columns, is_async(function)
+        self._pool = self._make_pool() if config.workers or config.timeout_seconds else None
+        self._run = self._pool or Caller(function, loop)
+
+    def check(self, rows: Rows) -> None:
+        self._signature.check(rows, partial(self._warn_once, "column"))
+        if self._pool:
+            self._pool.check()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    def score(self, items: Sequence[Item], state: TrainerState) -> Report:
+        report = Report([None] * len(items))
+        units = [list(range(len(items)))]
+        if self._signature.one_at_a_time:
+            units = [[index] for index in units[0]]
+        elif (self.config.workers or 1) > 1:
+            units = _by_group(units[0], items)
+        while units:
+            calls = [self._call([items[index] for index in unit], state) for unit in units]
+            outcomes = self._run(calls, self.config.timeout_seconds)
+            again = []
+            for unit, outcome in zip(units, outcomes, strict=True):
+                if len(unit) > 1 and self._worth_narrowing(outcome):
+                    groups = _by_group(unit, items)
+                    again += groups if len(groups) > 1 else [[index] for index in unit]
+                else:
+                    self._take(outcome, unit, items, report)
+            units = again
+        return report
+
+    def _call(self, items: list[Item], state: TrainerState) -> Call:
+        count = None if self._signature.one_at_a_time else len(items)
+        arguments = self._signature.arguments(items, state)
+        return Call(self.name, arguments, self._signature.loggers, count)
+
+    def _worth_narrowing(self, outcome: Outcome) -> bool:
+        """One completion may have spoilt the call, or there were too many for the time limit."""
+        failure = outcome.scores
+        return isinstance(failure, Failure) and (
+            failure.timed_out or self.config.on_error != "stop"
+        )
+
+    def _take(self, outcome: Outcome, unit: Unit, items: Sequence[Item], report: Report) -> None:
+        scores: list[Score]
+        if isinstance(outcome.scores, Failure):
+            if len(unit) > 1:
+                raise self._stop(outcome.scores, f"on {len(unit)} completions")
+            scores = [outcome.scores]
+        else:
+            scores = outcome.scores
+        for index, score in zip(unit, scores, strict=True):
+            if isinstance(score, Failure):
+                report.failures += 1
+                score = self._instead_of(score, items[index])
+            report.scores[index] = score
+        report.metrics += outcome.metrics
+        for column, values in outcome.extras.items():
+            report.extras[column] |= dict(zip(unit, values, strict=True))
+        for warning in outcome.warnings:
+            # Up to its first colon a warning names its kind; what follows is this instance.
+            self._warn_once(warning.partition(":")[0], f"reward {self.name!r}: {warning}")
+
+    def _instead_of(self, failure: Failure, item: Item) -> float | None:
+        where = f"on {brief(item.completion.text, 60)} for {item.prompt.place}"
+        if self.config.on_error == "stop":
+            raise self._stop(failure, where)
+        score = None if self.config.on_error == "skip" else self.config.on_error
+        self._warn_once(
+            "failure",
+            f"reward {self.name!r}, {where}, {failure.cause}\nSuch completions "
+            f"{'are not scored' if score is None else f'score {score:g}'}, "
+            f"and are counted in failures/{self.name}.",
+        )
+        return score
+
+    def _stop(self, failure: Failure, where: str) -> InputError:
+        return InputError(
+            f"reward {self.name!r}, {where}, {failure.cause}\n"
+            f'Fix that, or set {self._key}.on_error to "skip" or to a score.'
+        )
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned and len(self._warned) < 10:
+            self._warned.add(kind)
+            self._warn(text)
+
+    def _make_pool(self) -> Pool:
+        build = partial(_build_caller, self.config.use, self.config.options, self._key)
+        try:
+            return Pool(build, self.config.workers or 1, self.is_async)
+        except (pickle.PicklingError, TypeError, AttributeError, ValueError) as error:
+            raise InputError(
+                f"{self._key}: `workers` and `timeout_seconds` run {self.name!r} in another "
+                f"process, but it cannot be sent there ({error}). Name it as file.py:name instead."
+            ) from None
+
+
+def _build_caller(use: Any, options: dict[str, Any], key: str) -> Caller:
+    return Caller(load_function(use, options, key))
+
+
+def _by_group(unit: Unit, items: Sequence[Item]) -> list[Unit]:
+    return [list(indices) for _, indices in groupby(unit, key=lambda index: items[index].group)]

@@ -1,0 +1,134 @@
+"""Ask every reward about a step's groups."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from umbel.config.schema import RewardConfig
+from umbel.data.rows import Rows
+from umbel.errors import InputError
+from umbel.groups import Group, Round, ScoredGroup
+from umbel.objective.advantages import Scores, scored
+from umbel.rewards.arguments import Item, TrainerState
+from umbel.rewards.calling import EventLoop
+from umbel.rewards.combining import combined, normalised
+from umbel.rewards.loading import default_name
+from umbel.rewards.reward import Report, Reward
+
+
+class Scorer:
+    def __init__(
+        self, configs: Sequence[RewardConfig], combine: str, warn: Callable[[str], None]
+    ) -> None:
+        self._combine, self._loop = combine, EventLoop()
+        self._rewards = [
+            Reward(config, name, f"rewards.{number}", self._loop, warn)
+            for number, (config, name) in enumerate(zip(configs, _names(configs), strict=True))
+        ]
+        self.columns = {column for reward in self._rewards for column in reward.columns}
+
+    def check(self, rows: Rows) -> None:
+        for reward in self._rewards:
+            reward.check(rows)
+
+    def close(self) -> None:
+        self._loop.close()
+        for reward in self._rewards:
+            reward.close()
+
+    def score(self, groups: Sequence[Group], state: TrainerState) -> Round:
+        items = [
+            Item(number, group.prompt, completion)
+            for number, group in enumerate(groups)
+            for completion in group.completions
+        ]
+        reports = self._reports(items, state)
+        # Each is [rewards, groups, completions].
+        raw = [_regroup(report.scores, groups) for report in reports]
+        scaled = [
+            normalised(scores, reward.config.normalize)
+            for reward, scores in zip(self._rewards, raw, strict=True)
+        ]
+        extras = self._extras(reports, groups, len(items))
+        scored_groups = tuple(
+            ScoredGroup(
+                group.prompt,
+                group.completions,
+                scores=self._totals([scores[n] for scores in scaled]),
+                raw_scores=self._totals([scores[n] for scores in raw]),
+                rewards={r.name: scores[n] for r, scores in zip(self._rewards, raw, strict=True)},
+                extras={column: values[n] for column, values in extras.items()},
+            )
+            for n, group in enumerate(groups)
+        )
+        return Round(scored_groups, self._metrics(reports))
+
+    def _reports(self, items: list[Item], state: TrainerState) -> list[Report]:
+        """Async rewards wait side by side, while the others take their turns on this thread."""
+        waiting = [reward for reward in self._rewards if reward.is_async]
+        with ThreadPoolExecutor(max(1, len(waiting))) as threads:
+            try:
+                futures = {reward: threads.submit(reward.score, items, state) for reward in waiting}
+                done = {r: r.score(items, state) for r in self._rewards if r not in futures}
+                done |= {reward: future.result() for reward, future in futures.items()}
+            except BaseException:
+                self.close()  # or leaving the executor would wait for them
+                raise
+        reports = [done[reward] for reward in self._rewards]
+        for reward, report in zip(self._rewards, reports, strict=True):
+            lowest = min(scored(report.scores), default=0)
+            if self._combine in ("product", "geometric_mean") and lowest < 0 < reward.config.weight:
+                raise InputError(
+                    f"reward {reward.name!r} gave {lowest:g}, but scoring.combine = "
+                    f'"{self._combine}" needs scores of 0 or more. Shift it, or use "sum".'
+                )
+        return reports
+
+    def _totals(self, by_reward: Sequence[Scores]) -> tuple[float | None, ...]:
+        weights = [reward.config.weight for reward in self._rewards]
+        return tuple(
+            combined(each, weights, self._combine) for each in zip(*by_reward, strict=True)
+        )
+
+    def _extras(
+        self, reports: list[Report], groups: Sequence[Group], count: int
+    ) -> dict[str, list[tuple[Any, ...]]]:
+        extras: dict[str, list[tuple[Any, ...]]] = {}
+        for reward, report in zip(self._rewards, reports, strict=True):
+            for column, values in report.extras.items():
+                name = f"{reward.name}/{column}" if column in extras else column
+                extras[name] = _regroup([values.get(index) for index in range(count)], groups)
+        return extras
+
+    def _metrics(self, reports: list[Report]) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        logged = defaultdict(list)
+        for reward, report in zip(self._rewards, reports, strict=True):
+            if reward.config.on_error != "stop":
+                metrics[f"failures/{reward.name}"] = report.failures
+            for name, value in report.metrics:
+                logged[f"logged/{name}"].append(value)  # apart, so `step` or `reward` cannot clash
+        return metrics | {name: fmean(values) for name, values in logged.items()}
+
+
+def _regroup(values: Sequence[Any], groups: Sequence[Group]) -> list[tuple[Any, ...]]:
+    rest = iter(values)
+    return [tuple(islice(rest, len(group.completions))) for group in groups]
+
+
+def _names(configs: Sequence[RewardConfig]) -> list[str]:
+    """Each reward's name. A default that is taken gets a number."""
+    chosen = [config.name for config in configs]
+    names: list[str] = []
+    for number, config in enumerate(configs):
+        if config.name and config.name in names:
+            raise InputError(f"rewards.{number}.name: {config.name!r} is taken. Choose another.")
+        name, copies = config.name or default_name(config), 1
+        while not config.name and (name in names or name in chosen):
+            copies += 1
+            name = f"{default_name(config)}_{copies}"
+        names.append(name)
+    return names

@@ -1,0 +1,1 @@
+"""Draw groups of completions from the model."""

@@ -1,0 +1,85 @@
+"""The sampler that computes each prompt once, and keeps its batch full."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from umbel.config.schema import SamplingConfig
+from umbel.groups import Group
+from umbel.model.packing import Ids, shared_length
+from umbel.model.policy import Policy
+from umbel.model.repacking import repacked_linears
+from umbel.sampling.cache import Branches, DecodeLayout, Leaves
+from umbel.sampling.drafts import Draft, Drafts
+from umbel.sampling.engine import Request
+from umbel.sampling.prefill import Layers, prefill
+
+_PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
+
+
+class BuiltinEngine:
+    def __init__(self, policy: Policy, tokenizer: Any, end_ids: Collection[int], rows: int) -> None:
+        self._policy, self._tokenizer, self._end_ids, self._rows = policy, tokenizer, end_ids, rows
+
+    def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
+        drafts = Drafts(requests, settings, self._tokenizer, self._end_ids)
+        rows = min(self._rows, len(drafts.all))
+        with torch.no_grad(), repacked_linears(self._policy.model, rows):
+            batch = _Batch(self._policy, drafts.all, rows, settings.max_tokens)
+            while batch.refill():
+                drafts.advance(batch.active, batch.next_logits())
+        return drafts.groups()
+
+
+class _Batch:
+    """The rows being decoded. A prompt's last token is each of its rows' first input."""
+
+    def __init__(self, policy: Policy, drafts: list[Draft], rows: int, max_tokens: int) -> None:
+        self.active: list[Draft] = []
+        self._policy, self._waiting, self._rows = policy, deque(drafts), rows
+        self._root_length = shared_length([draft.prompt_ids[:-1] for draft in drafts])
+        (self._root,) = prefill(policy, [drafts[0].prompt_ids[: self._root_length]], [])
+        self._branches, self._leaves = Branches(), Leaves(rows, max_tokens)
+
+    def refill(self) -> bool:
+        """Give the places of finished rows to waiting ones. False when all are done."""
+        before = list(self.active)
+        self._drop_finished()
+        while self._waiting and len(self.active) < self._rows:
+            self.active.append(self._waiting.popleft())
+        if self.active and self.active != before:
+            new = {
+                draft.request_number: draft.prompt_ids[self._root_length : -1]
+                for draft in self.active
+                if draft.request_number not in self._branches
+            }
+            prefilled = dict(zip(new, self._prefill(list(new.values())), strict=True))
+            self._branches.arrange([draft.request_number for draft in self.active], prefilled)
+        return bool(self.active)
+
+    def next_logits(self) -> torch.Tensor:
+        """[active rows, vocabulary]"""
+        self._leaves.begin_token([len(draft.ids) + 1 for draft in self.active])
+        ids = [[draft.last_id] for draft in self.active]
+        positions = [[len(draft.prompt_ids) + len(draft.ids) - 1] for draft in self.active]
+        both = torch.tensor([ids, positions], device=self._policy.model.device)
+        layout = DecodeLayout(self._root, self._branches, self._leaves)
+        return self._policy.logits({"input_ids": both[0], "position_ids": both[1]}, layout)[:, 0]
+
+    def _drop_finished(self) -> None:
+        """The last live rows move into the gaps, so few rows are copied."""
+        live = [row for row, draft in enumerate(self.active) if draft.ending is None]
+        gaps = [row for row, draft in enumerate(self.active[: len(live)]) if draft.ending]
+        movers = live[len(live) - len(gaps) :]
+        tokens = max((len(self.active[row].ids) for row in movers), default=0)
+        self._leaves.move(movers, gaps, tokens)
+        for gap, mover in zip(gaps, movers, strict=True):
+            self.active[gap] = self.active[mover]
+        del self.active[len(live) :]
+
+    def _prefill(self, branches: list[Ids]) -> Iterator[Layers]:
+        together = max(1, _PREFILL_TOKENS // max([1, *map(len, branches)]))
+        for start in range(0, len(branches), together):
+            yield from prefill(self._policy, branches[start : start + together], self._root)

@@ -1,0 +1,152 @@
+"""The keys and values of decoding: one root, a branch per prompt, and a leaf per row."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from umbel.model import kernels
+from umbel.sampling.prefill import Layers
+
+_FIRST_LEAF_TOKENS = 64
+
+
+class Branches:
+    """The prompts' own tokens, padded to one length so that all groups read theirs in one call."""
+
+    def __init__(self) -> None:
+        self.layers: Layers = []
+        self._lengths: dict[int, int] = {}  # by prompt, in the order of the layers' rows
+
+    def __contains__(self, prompt: int) -> bool:
+        return prompt in self._lengths
+
+    def arrange(self, prompt_of_row: Sequence[int], new: Mapping[int, Layers]) -> None:
+        """Hold just the prompts that rows still read. `new` has those not held so far."""
+        prompts = list(dict.fromkeys(prompt_of_row))
+        if set(prompts) != set(self._lengths):
+            self._stack({p: new[p] if p in new else self._branch(p) for p in prompts})
+        if not self.layers:
+            return
+        # Rows are seated in a [prompts, seats] grid; the seats left over repeat row 0.
+        key = self.layers[0][0]
+        self._seats = max(Counter(prompt_of_row).values())
+        next_seat = {prompt: n * self._seats for n, prompt in enumerate(self._lengths)}
+        seat_of_row, row_of_seat = [], [0] * (len(prompts) * self._seats)
+        for row, prompt in enumerate(prompt_of_row):
+            seat_of_row.append(next_seat[prompt])
+            row_of_seat[next_seat[prompt]] = row
+            next_seat[prompt] += 1
+        self._seat_of_row = torch.tensor(seat_of_row, device=key.device)
+        self._row_of_seat = torch.tensor(row_of_seat, device=key.device)
+        self._mask = _length_mask(list(self._lengths.values()), key)
+
+    def attend(self, layer: int, query: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        seated = query.index_select(0, self._row_of_seat)
+        found = _attend_together(seated, *self.layers[layer], scale, self._mask)
+        return found[0].index_select(0, self._seat_of_row), found[1][self._seat_of_row]
+
+    def _branch(self, prompt: int) -> Layers:
+        row, length = list(self._lengths).index(prompt), self._lengths[prompt]
+        place = slice(row, row + 1), slice(None), slice(length)
+        return [(key[place], value[place]) for key, value in self.layers if length]
+
+    def _stack(self, branches: dict[int, Layers]) -> None:
+        self._lengths = {
+            p: layers[0][0].shape[2] if layers else 0 for p, layers in branches.items()
+        }
+        longest = max(branches.values(), key=lambda layers: layers[0][0].shape[2] if layers else 0)
+        self.layers = [
+            (key.new_zeros(len(branches), *key.shape[1:]), v.new_zeros(len(branches), *v.shape[1:]))
+            for key, v in longest
+        ]
+        for row, layers in enumerate(branches.values()):
+            for (keys, values), (key, value) in zip(self.layers, layers, strict=False):
+                keys[row, :, : key.shape[2]], values[row, :, : key.shape[2]] = key[0], value[0]
+
+
+class Leaves:
+    """Each row's own tokens. The rows in use are always the first ones."""
+
+    def __init__(self, rows: int, max_tokens: int) -> None:
+        self._layers: Layers = []
+        self._rows, self._max_tokens = rows, max_tokens
+
+    def move(self, sources: list[int], targets: list[int], tokens: int) -> None:
+        for pair in self._layers if sources else ():
+            for held in pair:
+                held[targets, :, :tokens] = held[sources, :, :tokens]
+
+    def begin_token(self, lengths: list[int]) -> None:
+        """`lengths` counts each row's tokens, with the one about to be written."""
+        self._lengths, self._longest = lengths, max(lengths)
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> tuple[Tensor, Tensor]:
+        if layer == 0:
+            self._mask = _length_mask(self._lengths, key)
+            self._row_numbers = torch.arange(len(key), device=key.device)
+            self._places = torch.tensor(self._lengths, device=key.device) - 1
+        keys, values = self._with_room(layer, key, value)
+        keys[self._row_numbers, :, self._places] = key[:, :, 0]
+        values[self._row_numbers, :, self._places] = value[:, :, 0]
+        used = slice(len(key)), slice(None), slice(self._longest)
+        return kernels.attend(query, keys[used], values[used], scale, mask=self._mask)
+
+    def _with_room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        if layer == len(self._layers):
+            shape = self._rows, key.shape[1], 0
+            self._layers.append(
+                (key.new_zeros(*shape, key.shape[3]), value.new_zeros(*shape, value.shape[3]))
+            )
+        keys, values = self._layers[layer]
+        if (held := keys.shape[2]) < self._longest:
+            more = (0, 0, 0, min(max(2 * held, _FIRST_LEAF_TOKENS), self._max_tokens) - held)
+            self._layers[layer] = pad(keys, more), pad(values, more)
+        return self._layers[layer]
+
+
+class DecodeLayout:
+    """One forward pass of one new token per row. Layers are told apart by the order of calls."""
+
+    def __init__(self, root: Layers, branches: Branches, leaves: Leaves) -> None:
+        self._root, self._branches, self._leaves = root, branches, leaves
+        self._layer = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        # [rows, heads, 1, width] -> [rows, key heads, heads per key head, width]
+        rows, heads, _, width = query.shape
+        query = query.reshape(rows, key.shape[1], -1, width)
+        parts = [self._leaves.attend(self._layer, query, key, value, scale)]
+        if self._branches.layers:
+            parts.append(self._branches.attend(self._layer, query, scale))
+        if self._root:
+            parts.append(_attend_together(query, *self._root[self._layer], scale, None))
+        self._layer += 1
+        return kernels.merge(parts)[0].to(query.dtype).reshape(rows, heads, 1, -1)
+
+
+def _attend_together(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Runs of rows share a row of `key`, and read it in one matrix product."""
+    sharers = len(query) // len(key)
+
+    def by_row(found: Tensor) -> Tensor:
+        return found.unflatten(2, (sharers, -1)).transpose(1, 2).flatten(0, 1)
+
+    # -> [rows of key, key heads, sharers x heads per key head, width]
+    together = query.unflatten(0, (len(key), sharers)).transpose(1, 2).flatten(2, 3)
+    output, logsumexp = kernels.attend(together, key, value, scale, mask=mask)
+    return by_row(output), by_row(logsumexp)
+
+
+def _length_mask(lengths: list[int], like: Tensor) -> Tensor | None:
+    """[rows, 1, 1, longest]. Finite, so a row with no keys gets no weight instead of NaN."""
+    if min(lengths) == max(lengths):
+        return None
+    beyond = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
+    return (beyond * (torch.finfo(like.dtype).min / 2)).to(like)[:, None, None]

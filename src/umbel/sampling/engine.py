@@ -1,0 +1,21 @@
+"""What every sampling engine does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from umbel.config.schema import SamplingConfig
+from umbel.groups import Group, Prompt
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    count: int
+    # With a completion's index, this decides its random numbers. `None` takes the likeliest token.
+    key: tuple[int, ...] | None
+
+
+class Engine(Protocol):
+    def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
+        """A group for each request, in order, from the model's current weights."""

@@ -1,0 +1,74 @@
+"""The sampler for any model: transformers' `generate` on padded rows. umbel picks the tokens."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from umbel.config.schema import SamplingConfig
+from umbel.groups import Group
+from umbel.model.limits import rope_limit
+from umbel.sampling.drafts import Draft, Drafts
+from umbel.sampling.engine import Request
+
+
+class PlainEngine:
+    def __init__(self, model: Any, tokenizer: Any, end_ids: Collection[int], rows: int) -> None:
+        # False for a model that padding disturbs: then only prompts of one length share a batch.
+        self.pads = True
+        self._model, self._tokenizer, self._end_ids, self._rows = model, tokenizer, end_ids, rows
+
+    def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
+        drafts = Drafts(requests, settings, self._tokenizer, self._end_ids)
+        threshold = rope_limit(self._model.config).tokens
+
+        def batch_of(draft: Draft) -> int:  # past a RoPE threshold, one row changes all the others
+            length = len(draft.prompt_ids)
+            return 0 if self.pads and length + settings.max_tokens <= threshold else length
+
+        by_length = sorted(drafts.all, key=lambda draft: len(draft.prompt_ids))
+        for _, alike in groupby(by_length, key=batch_of):
+            rows = list(alike)
+            for start in range(0, len(rows), self._rows):
+                self._generate(drafts, rows[start : start + self._rows], settings.max_tokens)
+        return drafts.groups()
+
+    def _generate(self, drafts: Drafts, rows: list[Draft], max_tokens: int) -> None:
+        def choose(_ids: Tensor, logits: Tensor) -> Tensor:
+            """Scores that leave `generate`'s greedy choice only the token that was drawn."""
+            live = [row for row, draft in enumerate(rows) if draft.ending is None]
+            if live:
+                drafts.advance([rows[row] for row in live], logits[live])
+            chosen = torch.tensor([[draft.last_id] for draft in rows], device=logits.device)
+            return torch.zeros_like(logits).scatter(1, chosen, 1.0)
+
+        def ended(ids: Tensor, _scores: Any, **_: Any) -> Tensor:
+            return torch.tensor([draft.ending is not None for draft in rows], device=ids.device)
+
+        width = max(len(draft.prompt_ids) for draft in rows)
+        ids = torch.zeros(len(rows), width, dtype=torch.long)  # padded on the left
+        mask = torch.zeros_like(ids)
+        for row, draft in enumerate(rows):
+            ids[row, -len(draft.prompt_ids) :] = torch.tensor(draft.prompt_ids)
+            mask[row, -len(draft.prompt_ids) :] = 1
+        with _generation_config(self._model, max_new_tokens=max_tokens, pad_token_id=0):
+            self._model.generate(
+                input_ids=ids.to(self._model.device),
+                attention_mask=mask.to(self._model.device),
+                logits_processor=LogitsProcessorList([choose]),
+                stopping_criteria=StoppingCriteriaList([ended]),
+            )
+
+
+@contextmanager
+def _generation_config(model: Any, **settings: Any) -> Iterator[None]:
+    """Replace the model's saved defaults, which `generate` would mix into anything it is passed."""
+    saved, model.generation_config = model.generation_config, GenerationConfig(**settings)
+    try:
+        yield
+    finally:
+        model.generation_config = saved

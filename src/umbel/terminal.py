@@ -1,0 +1,25 @@
+"""Show anyone's text on a terminal without letting it act there."""
+
+import re
+
+from rich.console import Console
+
+# Control characters but for tab and newline, marks that reorder a line, and halves of characters.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def make_console(stderr: bool = False) -> Console:
+    """A console that prints strings as they are: no markup, emoji codes or highlighting."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str, encoding: str = "utf-8") -> str:
+    escaped = _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def one_line(text: str, limit: int) -> str:
+    """`text` on one line. If it is longer than `limit`, its middle is left out."""
+    text = text.replace("\n", "\\n").replace("\t", "\\t")
+    half = (limit - 5) // 2
+    return text if len(text) <= limit else f"{text[:half]} ... {text[-half:]}"

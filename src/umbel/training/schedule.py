@@ -1,0 +1,19 @@
+"""The learning rate of each update."""
+
+import math
+
+from umbel.config.schema import OptimizerConfig
+
+
+def learning_rate(config: OptimizerConfig, done: int, total: int) -> float:
+    """The rate after `done` of `total` updates. The same numbers as transformers' schedules."""
+    warmup = config.warmup_steps or math.ceil((config.warmup_ratio or 0) * total)
+    if done < warmup:
+        return config.learning_rate * done / warmup
+    progress = (done - warmup) / max(1, total - warmup)
+    share = {
+        "constant": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
+    return config.learning_rate * share[config.schedule]

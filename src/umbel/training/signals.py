@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM: both unwind the run, and neither lands in the middle of a write."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Terminated(SystemExit):
+    """SIGTERM arrived. Uncaught, this exits with the code that the signal would have given."""
+
+
+@contextmanager
+def terminable() -> Iterator[None]:
+    def terminate(number: int, _frame: Any) -> None:
+        raise Terminated(128 + number)
+
+    ours = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL  # else the program has its own plan
+    with _handled([signal.SIGTERM] if ours else [], terminate):
+        yield
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Signals that arrive within this take effect at its end."""
+    arrived: list[int] = []
+    try:
+        with _handled([signal.SIGINT, signal.SIGTERM], lambda number, _: arrived.append(number)):
+            yield
+    finally:
+        if arrived:
+            signal.raise_signal(arrived[0])
+
+
+@contextmanager
+def _handled(numbers: list[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []  # only the main thread is ever interrupted
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous or signal.SIG_DFL)

@@ -1,0 +1,59 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def letter_share(completions, **kwargs):
+    """A reward that a tiny model can learn."""
+    return [sum(c.islower() for c in text) / max(1, len(text)) for text in completions]
+
+
+def real_file(name):
+    if not (DATA / name).exists():
+        pytest.skip(f"the data set {name} is not in ../shared/data")
+    return DATA / name
+
+
+def real_rows(name):
+    with real_file(name).open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread():
+    """Tiny models spend more on waking threads than on arithmetic."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    make_model(initializer_range=0.02).save_pretrained(folder)
+    make_tokenizer(CHAT_TEMPLATE).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def settings(model_folder):
+    """The keys of a run that takes a fraction of a second."""
+    return {
+        "model": model_folder,
+        "output": "run",
+        "steps": 2,
+        "dtype": "float32",
+        "data": {"train": [{"prompt": f"say {n}", "answer": str(n)} for n in range(8)]},
+        "rewards": [letter_share],
+        "sampling": {"prompts": 2, "group_size": 4, "max_tokens": 8},
+        "optimizer": {"learning_rate": 1e-2},
+    }

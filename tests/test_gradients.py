@@ -1,0 +1,199 @@
+"""The update's gradient against the model's own forward pass, one row at a time."""
+
+import random
+import statistics
+
+import pytest
+import torch
+
+from tests.tiny import ARCHITECTURES, EOS, VOCABULARY, make_model, make_policy, make_scored_group
+from umbel.config.schema import MemoryConfig, ObjectiveConfig, OptimizerConfig
+from umbel.model import kernels
+from umbel.model.comparison import own_logprobs
+from umbel.model.packing import Member
+from umbel.objective.batch import make_batch
+from umbel.training.optimizer import Optimizer
+from umbel.training.update import Updater
+
+
+def awkward_groups(seed=0):
+    """A shared root, a duplicate prompt, a prefix of another, a flat group, one-token answers."""
+    draw = random.Random(seed)
+
+    def ids(count):
+        return tuple(draw.randrange(3, VOCABULARY) for _ in range(count))
+
+    root = (*ids(3), EOS, *ids(2))  # an earlier turn's end, which is also the padding token
+    first = root + ids(5)
+    shapes = [
+        (first, [7, 1, 4, 4], [0.3, 1.0, 0.0, 0.9]),
+        (first, [2, 9], [1.0, 0.0]),
+        (root, [5, 5, 5], [0.0, None, 1.0]),
+        (root + ids(2), [3, 6], [0.5, 0.5]),
+        (root + ids(13), [1, 12, 3], [2.0, 0.0, 0.5]),
+    ]
+    return [
+        make_scored_group(prompt, [(*ids(n - 1), EOS) for n in lengths], scores)
+        for prompt, lengths, scores in shapes
+    ]
+
+
+def obvious_gradient(model, groups, temperature=1.0):
+    model.zero_grad()
+    tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
+    for group in groups:
+        scores = [score for score in group.scores if score is not None]
+        for completion, score in zip(group.completions, group.scores, strict=True):
+            centred = 0 if score is None else score - statistics.mean(scores)
+            advantage = centred / (statistics.stdev(scores) + 1e-4)
+            ids = torch.tensor([group.prompt.ids + completion.ids])
+            logprobs = (model(ids).logits[0, :-1].float() / temperature).log_softmax(-1)
+            chosen = logprobs[torch.arange(len(logprobs)), ids[0, 1:]][-len(completion.ids) :]
+            (-advantage * chosen.sum() / tokens).backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters()}
+
+
+def umbel_gradient(policy, groups, **memory):
+    optimizer = Optimizer(policy.model, OptimizerConfig(), 1)
+    updater = Updater(policy, optimizer, ObjectiveConfig(), MemoryConfig(**memory), print)
+    updater.accumulate(make_batch(groups))
+    return {name: optimizer.masters[p].grad for name, p in policy.model.named_parameters()}
+
+
+def assert_same_gradient(found, expected, tolerance=1e-4):
+    whole = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    assert whole > 0.01
+    for name, gradient in expected.items():
+        # A key's bias cancels in the softmax: its true gradient is zero, and both are rounding.
+        scale = max(gradient.norm(), 1e-3 * whole)
+        assert (found[name] - gradient).norm() <= tolerance * scale, name
+
+
+def members_of(groups):
+    return [
+        Member(number, index, group.prompt.ids, completion.ids)
+        for number, group in enumerate(groups)
+        for index, completion in enumerate(group.completions)
+    ]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logprobs_and_gradient_equal_the_models_own_however_the_step_is_cut(name):
+    model, groups = make_model(name), awkward_groups()
+    policy, path = make_policy(model, temperature=0.7)
+    assert path.summary.startswith(f"{ARCHITECTURES[name][2]} path"), path.summary
+    assert policy.head.separate
+    policy.head.chunk_tokens = 16
+    expected = obvious_gradient(model, groups, 0.7)
+    for budget in (1, 22, 45, 1000):
+        for pack in policy.packs(members_of(groups), budget):
+            with torch.no_grad():
+                assert (policy(pack) - own_logprobs(model, pack.members, 0.7)).abs().max() < 1e-4
+        assert_same_gradient(umbel_gradient(policy, groups, pack_tokens=budget), expected)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma2-no-attention-cap", "cohere", "granite"])
+def test_logits_are_scaled_and_capped_as_the_model_does_it(name):
+    model = make_model(name)
+    policy, _ = make_policy(model)
+    (pack,) = policy.packs(members_of(awkward_groups()), 1000)
+    assert (policy(pack) - own_logprobs(model, pack.members, 1.0)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "lfm2-hybrid"])
+def test_checkpointing_recomputes_layers_and_keeps_the_gradient(name):
+    model, groups = make_model(name), awkward_groups()
+    policy, _ = make_policy(model)
+    expected = obvious_gradient(model, groups)
+    calls = []
+    inner = next(m for m in policy.layers[0].modules() if "Norm" in type(m).__name__)
+    inner.register_forward_pre_hook(lambda *_: calls.append(1))
+    found = umbel_gradient(policy, groups, pack_tokens=1000, gradient_checkpointing=True)
+    assert len(calls) == 2
+    assert_same_gradient(found, expected)
+
+
+def test_the_portable_kernels_give_the_same_gradient(monkeypatch):
+    monkeypatch.setattr(kernels, "has_cpu_flash", lambda: False)
+    monkeypatch.setattr(kernels, "_SCORES_AT_ONCE", 100)
+    model, groups = make_model(), awkward_groups()
+    policy, _ = make_policy(model)
+    assert policy.fast
+    assert_same_gradient(umbel_gradient(policy, groups), obvious_gradient(model, groups))
+
+
+def test_whole_logits_give_the_same_gradient():
+    model, groups = make_model(), awkward_groups()
+    policy, _ = make_policy(model, fast=False)
+    policy.head.separate = False
+    assert_same_gradient(umbel_gradient(policy, groups), obvious_gradient(model, groups))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_trees_give_the_same_gradient(seed):
+    draw = random.Random(seed)
+
+    def ids(longest):  # few distinct tokens, so that prompts overlap by chance
+        return tuple(draw.randrange(3, 5) for _ in range(draw.randint(1, longest)))
+
+    sizes = [draw.randint(2, 5) for _ in range(draw.randint(1, 4))]
+    groups = [
+        make_scored_group(ids(5), [ids(6) for _ in range(n)], [draw.random() for _ in range(n)])
+        for n in sizes
+    ]
+    model = make_model()
+    found = umbel_gradient(make_policy(model)[0], groups, pack_tokens=draw.randint(1, 40))
+    assert_same_gradient(found, obvious_gradient(model, groups), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_takes_the_fast_path_and_accumulates_in_fp32(dtype):
+    groups = awkward_groups()
+    policy, path = make_policy(make_model(dtype=dtype, initializer_range=0.05))
+    assert policy.fast, path.summary
+    exact = make_model(initializer_range=0.05)
+    exact.load_state_dict(policy.model.state_dict())
+    found = umbel_gradient(policy, groups, pack_tokens=30)
+    assert {gradient.dtype for gradient in found.values()} == {torch.float32}
+    assert_same_gradient(found, obvious_gradient(exact, groups), 0.05)
+
+
+def test_a_pack_holds_each_prompt_once_and_the_root_once():
+    groups = [
+        make_scored_group((1, 2, 3, 4, 5), [(7, 8, 9), (7, 9)], [0, 1]),
+        make_scored_group((1, 2, 3, 6), [(9, 9), (8,)], [0, 1]),
+    ]
+    (pack,) = make_policy(make_model())[0].packs(members_of(groups), 100)
+    assert pack.inputs["input_ids"].tolist() == [[1, 2, 3, 4, 5, 7, 8, 7, 6, 9]]
+    assert pack.inputs["position_ids"].tolist() == [[0, 1, 2, 3, 4, 5, 6, 5, 3, 4]]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_packs_keep_to_the_budget_and_lose_nobody(fast):
+    members = members_of(awkward_groups())
+    packs = list(make_policy(make_model(), fast=fast)[0].packs(members, 25))
+    assert all(pack.tokens <= 25 or len(pack.members) == 1 for pack in packs)
+    packed = [member for pack in packs for member in pack.members]
+    assert len(packed) == len(members)
+    assert set(packed) == set(members)
+
+
+def test_only_one_chunk_of_logits_is_ever_kept():
+    model = make_model(vocab_size=150_000, hidden_size=8, max_position_embeddings=1024)
+    policy, _ = make_policy(model)
+    completions = [tuple(range(n + 3, n + 131)) for n in range(8)]
+    (pack,) = policy.packs(members_of([make_scored_group((5, 6), completions, range(8))]), 2000)
+    rows_of_logits, kept = [], []
+    model.lm_head.register_forward_hook(lambda _m, _i, out: rows_of_logits.append(out.shape[1]))
+
+    def keep(tensor):
+        if tensor.shape[-1:] == (150_000,) and tensor.shape[0] != 8:  # not the head's weight
+            kept.append(tensor.shape[:-1].numel())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        logprobs = policy(pack)
+    logprobs.sum().backward()
+    assert len(logprobs) == 1024
+    assert max(rows_of_logits) == 128
+    assert 0 < sum(kept) <= 2 * 128
