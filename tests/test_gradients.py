@@ -10,6 +10,7 @@ from tests.tiny import ARCHITECTURES, EOS, VOCABULARY, make_model, make_policy, 
 from umbel.config.schema import MemoryConfig, ObjectiveConfig, OptimizerConfig
 from umbel.model import kernels
 from umbel.model.comparison import own_logprobs
+from umbel.model.linear_head import linear_logprobs
 from umbel.model.packing import Member
 from umbel.objective.batch import make_batch
 from umbel.training.optimizer import Optimizer
@@ -179,7 +180,7 @@ def test_packs_keep_to_the_budget_and_lose_nobody(fast):
 
 
 def test_only_one_chunk_of_logits_is_ever_kept():
-    model = make_model(vocab_size=150_000, hidden_size=8, max_position_embeddings=1024)
+    model = make_model("granite", vocab_size=150_000, hidden_size=8, max_position_embeddings=1024)
     policy, _ = make_policy(model)
     completions = [tuple(range(n + 3, n + 131)) for n in range(8)]
     (pack,) = policy.packs(members_of([make_scored_group((5, 6), completions, range(8))]), 2000)
@@ -197,3 +198,30 @@ def test_only_one_chunk_of_logits_is_ever_kept():
     assert len(logprobs) == 1024
     assert max(rows_of_logits) == 128
     assert 0 < sum(kept) <= 2 * 128
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_a_linear_head_keeps_no_logits_and_gives_the_plain_gradient(temperature):
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(200, 8).requires_grad_(), torch.randn(150_000, 8).requires_grad_()
+    targets, weights = torch.randint(150_000, (200,)), torch.randn(200)
+    targets[:2] = torch.tensor([0, 149_999])
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        found = linear_logprobs(hidden, weight, targets, temperature)
+    expected = (hidden @ weight.T / temperature).log_softmax(-1)[torch.arange(200), targets]
+    assert max(tensor.numel() for tensor in kept) == weight.numel()
+    assert (found - expected).abs().max() < 1e-4
+    gradients = [
+        torch.autograd.grad(each @ weights, [hidden, weight]) for each in (found, expected)
+    ]
+    for ours, plain in zip(*gradients, strict=True):
+        assert (ours - plain).norm() < 1e-4 * plain.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "linear"),
+    [("llama", True), ("gpt2", True), ("gemma2", False), ("cohere", False), ("granite", False)],
+)
+def test_only_a_head_with_no_scale_or_cap_counts_as_linear(name, linear):
+    assert (make_policy(make_model(name))[0].head.linear is not None) == linear

@@ -44,6 +44,7 @@ def choose_path(
     plain = PlainEngine(model, tokenizer, end_ids, rows)
     members = _probe_members(tokenizer)
 
+    _failure(policy.head.find_linear)  # if this fails, the general head serves
     why_not = obstacle(model.config) if allow_fast else "model.fast_path is false"
     if not why_not and limit.tokens <= max(sampling.max_tokens, _PROBE_TOKENS):
         why_not = f"sequences outgrow {limit.cause} of {limit.tokens} tokens"

@@ -20,6 +20,7 @@ from umbel.monitoring.listener import Listener, Record
 from umbel.paths import choose_path
 from umbel.rewards.arguments import TrainerState
 from umbel.sampling.source import OnlineSource, Source
+from umbel.training.allocator import memory_kept
 from umbel.training.optimizer import Optimizer
 from umbel.training.saving import save_model
 from umbel.training.signals import terminable, uninterrupted
@@ -67,6 +68,8 @@ class Session:
             stack.enter_context(self._folder.claimed(self._resolved_config(), about))
             stack.enter_context(evaluating(self._model))
             stack.enter_context(terminable())
+            if self._model.device.type == "cpu":
+                stack.enter_context(memory_kept())
             stack.callback(self._inputs.scorer.close)
             self._introduce()
             try:

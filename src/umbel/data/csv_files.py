@@ -40,7 +40,7 @@ def csv_rows(
     header = max(candidates, key=lambda candidate: candidate.rank)
     if any(line.strip(f"{header.delimiter} \n") for line in head[: header.lines_above]):
         note(
-            f"{path}: the header is on line {header.lines_above + 1}; what stands above it is not data."
+            f"{path}, line {header.lines_above + 1}: this is the header. What is above is not data."
         )
 
     records = _records(chain(head[header.lines_above :], lines), header, head, path)

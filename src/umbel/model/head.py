@@ -7,10 +7,11 @@ pass, with its decoder replaced by a stub that hands back the hidden states.
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from umbel.model.forwards import forwards_replaced
+from umbel.model.linear_head import linear_logprobs
 
 _LOGITS_AT_ONCE = 2**24  # 64 MB in fp32
 _FEWEST_TOKENS = 128  # a smaller chunk would spend its time reading the head's weights
@@ -20,6 +21,8 @@ class Head:
     def __init__(self, model: Any) -> None:
         # False for a model that cannot be halved. Its "hidden states" are then its logits.
         self.separate = True
+        # The output layer, once `find_linear` has seen that its product is all there is to logits.
+        self.linear: nn.Linear | None = None
         self._model, self._decoder = model, model.get_decoder()
         self._output_type: Any = None
         vocabulary = model.config.get_text_config().vocab_size
@@ -43,6 +46,8 @@ class Head:
 
     def logprobs(self, hidden: Tensor, target_ids: Tensor, temperature: float) -> Tensor:
         """The fp32 log-prob of each target. hidden: [tokens, hidden]; target_ids: [tokens]."""
+        if self.linear is not None and self.separate:
+            return linear_logprobs(hidden, self.linear.weight, target_ids, temperature)
         count = -(-len(hidden) // self.chunk_tokens)
         *early, last = zip(hidden.tensor_split(count), target_ids.tensor_split(count), strict=True)
         # The backward pass meets the last chunk first, so it alone is kept and not recomputed.
@@ -53,6 +58,26 @@ class Head:
             for chunk in early
         ]
         return torch.cat([*chunks, self._chunk(*last, temperature)])
+
+    @torch.no_grad()
+    def find_linear(self) -> None:
+        layer = self._model.get_output_embeddings()
+        if type(layer) is not nn.Linear or layer.bias is not None:
+            return
+        ids = torch.zeros(1, 2, dtype=torch.long, device=self._model.device)
+        hidden = self.hidden_states(input_ids=ids)[0] + 1
+        # Logits that no scale, cap or mask would leave alone.
+        extreme = torch.linspace(-1e4, 1e4, 2 * layer.out_features).to(hidden).view(1, 2, -1)
+        given: list[Tensor] = []
+
+        def stand_in(inputs: Tensor) -> Tensor:
+            given.append(inputs)
+            return extreme.clone()
+
+        with forwards_replaced({layer: stand_in}):
+            logits = self._logits(hidden)
+        if torch.equal(logits.float(), extreme[0].float()) and torch.equal(given[0][0], hidden):
+            self.linear = layer
 
     def _chunk(self, hidden: Tensor, target_ids: Tensor, temperature: float) -> Tensor:
         logprobs = tempered_logprobs(self._logits(hidden), temperature)  # [tokens, vocabulary]

@@ -13,8 +13,8 @@ def pack_budget(config: MemoryConfig, policy: Policy, members: Sequence[Member])
     if config.pack_tokens:
         return config.pack_tokens
     usual = 1280 if policy.model.device.type == "cpu" else 8192
-    # Every pack computes its prompts, so a long one needs room for completions beside it.
-    return max([usual, *(5 * len(member.prompt_ids) // 2 for member in members)])
+    # Every pack computes its prompts anew. Keep a prompt to a quarter of it.
+    return max([usual, *(4 * len(member.prompt_ids) for member in members)])
 
 
 def needs_checkpointing(config: MemoryConfig, policy: Policy, tokens: int) -> bool:

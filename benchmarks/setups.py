@@ -1,0 +1,9 @@
+"""The fastest settings found for TRL. docs/benchmark.md lists what else was tried."""
+
+TRL_SETTINGS = {
+    "short": {"micro_batch": 8},
+    "few-shot": {"micro_batch": 2, "cache_implementation": "static"},
+}
+
+# umbel has glibc keep freed memory. TRL gains from that too, so it gets the same.
+TRL_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
