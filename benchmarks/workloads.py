@@ -57,7 +57,9 @@ def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
 def save_endless_model(model: str, folder: Path) -> None:
     """Copy `model` with an end token it cannot write, so every completion is `max_tokens` long."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils.logging import disable_progress_bar
 
+    disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(model)
     network = AutoModelForCausalLM.from_pretrained(model)
     tokenizer.add_special_tokens({"eos_token": "<never>"})  # an id that the model has no logit for

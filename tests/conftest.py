@@ -57,3 +57,11 @@ def settings(model_folder):
         "sampling": {"prompts": 2, "group_size": 4, "max_tokens": 8},
         "optimizer": {"learning_rate": 1e-2},
     }
+
+
+@pytest.fixture(scope="session")
+def long_model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("long-model")
+    make_model(max_position_embeddings=8192).save_pretrained(folder)
+    make_tokenizer(CHAT_TEMPLATE).save_pretrained(folder)
+    return str(folder)

@@ -1,6 +1,5 @@
 """A run's folder: its files, their format, and not overwriting another run."""
 
-import itertools
 import json
 import math
 import shutil
@@ -27,11 +26,13 @@ class RunFolder:
     neither the run it was to replace nor an `--overwrite` on the next try."""
 
     def __init__(self, config: Config, overwrite: bool, started: datetime) -> None:
-        self.path = Path(config.output).expanduser() if config.output else _new_path(started)
+        self.path = Path(config.output or f"runs/{started:%Y%m%d-%H%M%S}").expanduser()
+        self._named = config.output is not None
         self._overwrite, self._started = overwrite, started
         self._opening: tuple[Config, dict[str, Any]] | None = None
         self._about: dict[str, Any] = {}
-        self._check()
+        if self._named:
+            self._check()
         final = (self.path / FINAL).resolve()
         if isinstance(config.model.path, str) and Path(config.model.path).resolve() == final:
             raise InputError("output: the run would replace its own model. Choose another folder.")
@@ -40,6 +41,7 @@ class RunFolder:
     def claimed(self, config: Config, about: dict[str, Any]) -> Iterator[None]:
         """Hold the folder for one run. The lock dies with the process."""
         try:
+            self.path = self.path if self._named else _new_folder(self.path)
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
@@ -52,7 +54,7 @@ class RunFolder:
             ) from None
         with lock:
             self._check()
-            self._opening = config, about
+            self._opening = config.model_copy(update={"output": str(self.path)}), about
             yield
 
     def append(self, name: str, lines: Iterable[Any]) -> None:
@@ -111,10 +113,16 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
         yield from (json.loads(line) for line in file if line.endswith("\n"))
 
 
-def _new_path(started: datetime) -> Path:
-    name = f"{started:%Y%m%d-%H%M%S}"
-    paths = (Path("runs", f"{name}-{n}" if n > 1 else name) for n in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+def _new_folder(wanted: Path) -> Path:
+    """Make `wanted`, or the same with a number if another run started in the same second."""
+    path, number = wanted, 1
+    while True:
+        try:
+            path.mkdir(parents=True)
+            return path
+        except FileExistsError:
+            number += 1
+            path = wanted.with_name(f"{wanted.name}-{number}")
 
 
 def _plain(value: Any) -> Any:

@@ -17,6 +17,7 @@ from umbel.model.policy import Policy
 from umbel.monitoring.console import Display
 from umbel.monitoring.files import Files
 from umbel.monitoring.listener import Listener, Record
+from umbel.monitoring.signal_watch import SignalWatch
 from umbel.paths import choose_path
 from umbel.rewards.arguments import TrainerState
 from umbel.sampling.source import OnlineSource, Source
@@ -31,7 +32,11 @@ class Session:
     def __init__(self, config: Config, inputs: Inputs, folder: RunFolder, display: Display) -> None:
         self.steps = inputs.steps
         self._config, self._inputs, self._folder, self._display = config, inputs, folder, display
-        self._listeners: list[Listener] = [Files(folder, config.logging.groups), display]
+        self._listeners: list[Listener] = [
+            Files(folder, config.logging.groups),
+            display,
+            SignalWatch(self.steps, display.warn),
+        ]
         self._model = load_model(config.model, config.device, config.dtype)
         self._optimizer = Optimizer(self._model, config.optimizer, self.steps)
         policy = Policy(self._model, config.sampling.temperature)
@@ -94,7 +99,7 @@ class Session:
             self._display.warn("This CPU emulates bfloat16. Loading in float32 is much faster.")
 
     def _resolved_config(self) -> Config:
-        resolved = {"output": str(self._folder.path), "steps": self.steps, "epochs": None}
+        resolved = {"steps": self.steps, "epochs": None}
         hardware = {"device": str(self._model.device), "dtype": dtype_name(self._model.dtype)}
         return self._config.model_copy(update=resolved | hardware)
 

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import os
 import time
 from datetime import datetime
 from typing import Any
@@ -19,6 +20,10 @@ class Trainer:
     """One run of `config`, a dict or a file's path. Making it checks all but the weights."""
 
     def __init__(self, config: Any, *, overwrite: bool = False) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise InputError(
+                "WORLD_SIZE is above 1, but umbel trains in one process. Use no launcher."
+            )
         started = datetime.now().astimezone()
         self._config = load_config(config)
         self._display = Display(self._config)

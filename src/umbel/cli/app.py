@@ -1,5 +1,6 @@
 """The commands, and the exit code of each kind of ending."""
 
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -54,6 +55,26 @@ def train(
 
     checked = load_config(config, overrides or ())
     umbel.Trainer(checked, overwrite=overwrite).train()
+
+
+@app.command()
+def init(
+    recipe: Annotated[str | None, typer.Argument(help="Leave it out to list them.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="The file to write. [RECIPE.toml]")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")] = False,
+) -> None:
+    """Write a commented config to start from."""
+    from umbel.recipes import summaries, write_recipe
+
+    if recipe is None:
+        print("Recipes, for `umbel init RECIPE`:")
+        for name, summary in summaries().items():
+            print(f"  {name:<9}{summary}")
+    else:
+        written = list(map(str, write_recipe(recipe, output, overwrite)))
+        print(f"Wrote {', '.join(written)}. Next: umbel train {shlex.quote(written[0])}")
 
 
 @app.command()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 import umbel
@@ -45,9 +45,8 @@ def run_demo(overrides: Sequence[str], overwrite: bool) -> None:
         return  # the overrides replaced the task
     before = [group for group in held_out if group["step"] == 0]
     after = held_out[-len(before) :]
-    table = Table(
-        "Sentence", "Before", "After", title="The first held-out prompts", show_lines=True
-    )
+    columns = (Column(name, overflow="fold") for name in ("Sentence", "Before", "After"))
+    table = Table(*columns, title="The first held-out prompts", show_lines=True)
     for old, new in list(zip(before, after, strict=True))[:_PROMPTS_SHOWN]:
         sentence = printable(str(old["row"].get("sentence")), console.encoding)
         table.add_row(Text(sentence), *(_answer(group, console.encoding) for group in (old, new)))
@@ -65,4 +64,5 @@ def run_demo(overrides: Sequence[str], overwrite: bool) -> None:
 def _answer(group: dict[str, Any], encoding: str) -> Text:
     completion = group["completions"][0]
     verdict = ("right", "green") if completion["rewards"]["exact_match"] else ("wrong", "red")
-    return Text.assemble(verdict, " ", printable(one_line(completion["text"], 110), encoding))
+    text = one_line(" ".join(completion["text"].split()), 110)
+    return Text.assemble(verdict, "\n", printable(text, encoding))

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, TypeAdapter, field_validator
 
-from umbel.config.table import Float, Int, Table
+from umbel.config.table import Float, Int, Keywords, Table
 from umbel.errors import brief
 
 
@@ -81,7 +81,7 @@ class DataConfig(Table):
     chat_template: str | None = None
     """Another one: a name the tokenizer knows, a `.jinja` file, Jinja text, or a model to take it
     from."""
-    chat_template_args: dict[str, Any] = Field(default={})
+    chat_template_args: Keywords = Field(default={})
     """Variables for the chat template, as in `{ enable_thinking = false }`."""
     shuffle: bool = True
     """Take the rows in a new order every epoch."""

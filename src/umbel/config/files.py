@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 import yaml
 
-from umbel.config.table import OBJECT_PREFIX, Table
+from umbel.config.table import OBJECT_PREFIX, RECORDED_NONE, Table
 from umbel.errors import InputError, brief
 from umbel.textfiles import open_text
 
@@ -80,6 +80,8 @@ def _storable(value: Any, key: str = "") -> Any:
         return {name: _storable(item, name) for name, item in value if item is not None}
     if isinstance(value, str | int | float):
         return value
+    if value is None or isinstance(value, Path):
+        return RECORDED_NONE if value is None else str(value)
     if isinstance(value, list | tuple):
         if key == "path":
             return f"{OBJECT_PREFIX}list of {len(value)} rows>"

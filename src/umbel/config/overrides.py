@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from umbel.config.data import SourceConfig
 from umbel.config.files import parse_yaml
 from umbel.config.keys import holds_list, subtable, table_at
 from umbel.config.schema import Config
@@ -33,7 +34,8 @@ def parse_override(override: str) -> tuple[list[str], Any]:
         if wants_text or (holds_list(table, path[-1]) and not isinstance(value, list)):
             return path, value if isinstance(value, str) else text
         return path, value if isinstance(value, str | int | float | list | dict) else text
-    if holds_list(table, path[-1]) and text.startswith("[") and "," in text:
+    is_source = table is not None and table.nested.get(path[-1]) is SourceConfig
+    if (is_source or holds_list(table, path[-1])) and text.startswith("[") and "," in text:
         with suppress(yaml.YAMLError):  # [a, b], whose quotes the shell took
             return path, parse_yaml(text)
     return path, text
@@ -56,7 +58,9 @@ def set_key(
         return [*node[:index], new, *node[index + 1 :]]
 
     copy = _as_dict(node, table, at)
-    if table and key in table.either and value is not None:  # `steps=10` replaces a file's `epochs`
+    if (
+        table and key in table.either and value is not None and not rest
+    ):  # `steps=10` replaces a file's `epochs`
         copy = {name: item for name, item in copy.items() if name not in table.either}
     old, inner = copy.get(key), subtable(table, key)
     if holds_list(table, key) and not isinstance(old, list | tuple):

@@ -3,10 +3,10 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from umbel.config.data import DataConfig
-from umbel.config.table import Float, Int, Strings, Table
+from umbel.config.table import Float, Int, Keywords, Strings, Table
 from umbel.errors import brief
 
 FORMAT_VERSION = 1
@@ -30,7 +30,9 @@ class ModelConfig(Table):
 
     @field_validator("path", "tokenizer")
     @classmethod
-    def _name_or_object(cls, value: Any) -> Any:
+    def _name_or_object(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None and info.field_name == "tokenizer":
+            return None
         if not (value and isinstance(value, str)) and not hasattr(value, "save_pretrained"):
             raise ValueError(f"expected a Hub id or a folder, found {brief(value)}. Name one.")
         return value
@@ -47,7 +49,7 @@ class RewardConfig(Table):
     """Its name in the metrics. By default the function's."""
     weight: Float = 1.0
     """What its score is multiplied by."""
-    options: dict[str, Any] = Field(default={})
+    options: Keywords = Field(default={})
     """Keyword arguments for the built-in, the class or the function."""
     normalize: Literal["none", "group", "batch", "max"] = "none"
     """Before combining: standardise within the group or the step, or divide by the largest."""

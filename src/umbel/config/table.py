@@ -4,16 +4,17 @@ import os
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 # How `config.toml` records an object that was passed in Python.
 OBJECT_PREFIX = "<python: "
+RECORDED_NONE = f"{OBJECT_PREFIX}None>"  # TOML has no null
 
 
 def _not_boolean(value: Any) -> Any:
@@ -26,6 +27,23 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _restored(value: Any) -> Any:
+    """`value` as it was before `config.toml` recorded it. An object cannot be brought back."""
+    if isinstance(value, str) and value.startswith(OBJECT_PREFIX):
+        if value == RECORDED_NONE:
+            return None
+        raise ValueError(
+            f"the run was given an object in Python, recorded as {value}. "
+            "Override this key with a path or a name that umbel can load."
+        )
+    return value
+
+
+def _each_restored(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: _restored(value) for name, value in keywords.items()}
+
+
+Keywords = Annotated[dict[str, Any], AfterValidator(_each_restored)]
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
 Strings = Annotated[list[str], BeforeValidator(_listed)]
@@ -55,13 +73,8 @@ class Table(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _plain_value(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, str) and value.startswith(OBJECT_PREFIX):
-            raise ValueError(
-                f"the run was given an object in Python, recorded as {value}. "
-                "Override this key with a path or a name that umbel can load."
-            )
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+    def _plain_value(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else _restored(value)
 
     @model_validator(mode="after")
     def _only_one(self) -> Self:

@@ -1,5 +1,6 @@
 """From a prompt to the tokens the model reads."""
 
+import json
 import re
 from datetime import datetime
 from typing import Any, Literal
@@ -20,7 +21,7 @@ class Encoder:
     ) -> None:
         """`now` is the date for chat templates that print one, so that it holds for the run."""
         self._tokenizer = tokenizer
-        self._template_args = {"strftime_now": now.strftime} | template_args
+        self._template_args = template_args
         self._has_template = bool(tokenizer.chat_template)
         self._chat = self._has_template if chat == "auto" else chat
         if self._chat and not self._has_template:
@@ -28,7 +29,7 @@ class Encoder:
                 "data.chat: it is true, but the tokenizer has no chat template. "
                 "Remove the key, or use an instruction-tuned model."
             )
-        known = str(tokenizer.chat_template) if self._chat else ""
+        known = self._template = _dated(tokenizer, now) if self._chat else ""
         for name in (name for name in template_args if name not in known):
             raise InputError(
                 f"data.chat_template_args.{name}: no chat template in use has such a variable. "
@@ -74,6 +75,7 @@ class Encoder:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
+                chat_template=self._template,
                 tokenize=False,
                 add_generation_prompt=not prefilled,
                 continue_final_message=prefilled,
@@ -98,6 +100,19 @@ class Encoder:
         """The special tokens, such as BOS, that the tokenizer puts in front of any text."""
         bare, full = self._tokenize("a", "tokenizer"), self._tokenizer("a")["input_ids"]
         return full[: full.index(bare[0])] if bare and bare[0] in full else []
+
+
+def _dated(tokenizer: Any, now: datetime) -> str:
+    """The tokenizer's chat template, with `now` written wherever it asks for the time."""
+    try:
+        template = tokenizer.get_chat_template()
+    except ValueError:
+        raise InputError(
+            "data.chat_template: the tokenizer has several and no default. "
+            f"Choose from {list(tokenizer.chat_template)}."
+        ) from None
+    asks = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(asks, lambda call: f"({json.dumps(now.strftime(call[2]))})", template)
 
 
 def _as_messages(prompt: str | Messages) -> Messages:

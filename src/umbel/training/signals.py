@@ -7,18 +7,23 @@ from contextlib import contextmanager
 from typing import Any
 
 
-class Terminated(SystemExit):
-    """SIGTERM arrived. Uncaught, this exits with the code that the signal would have given."""
+class _Terminated(BaseException):
+    """Not a `SystemExit`, which from inside a reward would count as that reward's failure."""
 
 
 @contextmanager
 def terminable() -> Iterator[None]:
-    def terminate(number: int, _frame: Any) -> None:
-        raise Terminated(128 + number)
+    """Within this, SIGTERM unwinds the stack and then exits with the code it would have given."""
+
+    def terminate(_number: int, _frame: Any) -> None:
+        raise _Terminated
 
     ours = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL  # else the program has its own plan
-    with _handled([signal.SIGTERM] if ours else [], terminate):
-        yield
+    try:
+        with _handled([signal.SIGTERM] if ours else [], terminate):
+            yield
+    except _Terminated:
+        raise SystemExit(128 + signal.SIGTERM) from None
 
 
 @contextmanager

@@ -49,19 +49,26 @@ def final_number(text: str) -> Fraction | None:
     if marked is None:
         return None if ends_in_guesses(text) else _value(found[-1])
     # A marked answer may go on, as in "72 clips in 2 months".
-    return None if _is_list(found[:2]) else _value(found[0])
+    return None if len(set(_leading_list(found))) > 1 else _value(found[0])
 
 
 def ends_in_guesses(text: str) -> bool:
-    """Whether the last three numbers stand in a bare list."""
-    last = list(_NUMBER.finditer(text))[-3:]
-    in_brackets = bool(last) and re.match(r"\s*(\\right)?\\?[)\]}$]", text[last[-1].end() :])
-    return len(last) == 3 and not in_brackets and _is_list(last)
+    """Whether the last numbers are a bare list of three or more that are not all the same."""
+    found = list(_NUMBER.finditer(text))
+    listed = _leading_list(found[::-1])
+    in_brackets = listed and re.match(r"\s*(\\right)?\\?[)\]}$]", text[found[-1].end() :])
+    return len(listed) > 2 and len(set(listed)) > 1 and not in_brackets
 
 
-def _is_list(numbers: list[re.Match[str]]) -> bool:
-    gaps = [a.string[a.end() : b.start()] for a, b in pairwise(numbers)]
-    return all(map(_BETWEEN_GUESSES.fullmatch, gaps)) and len(set(map(_value, numbers))) > 1
+def _leading_list(found: list[re.Match[str]]) -> list[Fraction | None]:
+    """The values of the first numbers, for as long as only separators stand between them."""
+    values = list(map(_value, found[:1]))
+    for one, other in pairwise(found):
+        gap = one.string[min(one.end(), other.end()) : max(one.start(), other.start())]
+        if not _BETWEEN_GUESSES.fullmatch(gap):
+            break
+        values.append(_value(other))
+    return values
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

@@ -76,7 +76,7 @@ def _make_checker() -> Callable[[str, str], bool | None]:
     def check(gold: str, text: str) -> bool | None:
         """`None` if the gold answer means nothing to the parser and was not matched as text."""
         marked = marked_answer(text)
-        if marked is None and ends_in_guesses(text):
+        if ends_in_guesses(marked or text) and (marked is None or "," not in gold):
             marked = ""
         expected = parse(_boxed(gold))
         if not expected and not re.search(r"\w", re.sub(r"\\[a-zA-Z]+", "", gold)):

@@ -13,10 +13,10 @@ from umbel.rewards.builtin.base import (
     each,
     import_extra,
 )
-from umbel.rewards.builtin.yara_samples import candidates
+from umbel.rewards.builtin.yara_samples import HARMLESS, candidates
 from umbel.rewards.builtin.yara_syntax import first_rule, sections
 
-Samples = tuple[list[bytes], list[bytes]]  # to match, and not to match
+Samples = tuple[list[bytes], list[list[bytes]]]  # to match, and kinds not to match
 
 _STRUCTURE, _COMPILES, _WORKS = 1, 2, 7  # tenths
 _SCAN_SECONDS = 2
@@ -30,13 +30,14 @@ def yara(
     _yara_x()
 
     def samples(case: Case) -> Samples:
+        given = _files(case.row.get(negatives) or [])
         if case.row.get(positives):
-            return _files(case.row[positives]), _files(case.row.get(negatives) or []) or [b""]
+            return _files(case.row[positives]), [given or [b"", HARMLESS]]
         reference = case.row.get(column)
         wanted, unwanted = _samples_from(reference) if isinstance(reference, str) else ([], [])
         if not wanted:
             raise UnusableGold(reference)
-        return wanted, unwanted + _files(case.row.get(negatives) or [])
+        return wanted, [*unwanted, given]
 
     def score(case: Case) -> float:
         wanted, unwanted = samples(case)
@@ -50,11 +51,17 @@ def yara(
     return each("yara", score, [(column, positives)])
 
 
-def _separation(scanner: Any, wanted: list[bytes], unwanted: list[bytes]) -> float:
-    """The share of positives found less the share of negatives, so `condition: true` earns 0."""
+def _separation(scanner: Any, wanted: list[bytes], unwanted: list[list[bytes]]) -> float:
+    """The share of positives found, less that of negatives, so `condition: true` earns 0.
+
+    The kind of negative that it does worst on counts: an average would let easy ones dilute it.
+    """
+
+    def share(samples: list[bytes]) -> float:
+        return fmean(_matches(scanner, sample) for sample in samples) if samples else 0.0
+
     try:
-        found = fmean(_matches(scanner, sample) for sample in wanted)
-        return max(0.0, found - fmean([_matches(scanner, sample) for sample in unwanted] or [0]))
+        return max(0.0, share(wanted) - max(map(share, unwanted)))
     except (_yara_x().TimeoutError, _yara_x().ScanError):
         return 0.0
 
@@ -65,7 +72,11 @@ def _samples_from(reference: str) -> Samples:
     if rule is None or (scanner := _scanner(rule)) is None:
         return [], []
     verdicts = {sample: _matches(scanner, sample) for sample in candidates(rule)}
-    return [s for s in verdicts if verdicts[s]], [s for s in verdicts if not verdicts[s]]
+    harmless = [] if _matches(scanner, HARMLESS) else [HARMLESS]
+    return [s for s in verdicts if verdicts[s]], [
+        [s for s in verdicts if not verdicts[s]],
+        harmless,
+    ]
 
 
 def _scanner(rule: str) -> Any:

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 from umbel.rewards.builtin.base import import_extra
 from umbel.rewards.builtin.yara_syntax import Pattern, patterns
 
-_HARMLESS = [
-    b"",
-    b"The quick brown fox jumps over the lazy dog. It is a plain note, and this is the end of it.",
-    bytes(range(256)),
-]
+HARMLESS = (
+    b"The quick brown fox jumps over the lazy dog. It is a plain note, and this is the end of it.\n"
+    + bytes(range(256))
+)
 _LETTERS = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
 _SHIFTED = b"hijklmnopqrstuvwxyzabcdefgHIJKLMNOPQRSTUVWXYZABCDEFG3456789012"
 _MAGIC = b"", b"MZ", b"\x7fELF"  # what conditions most often want a file to start with
@@ -35,7 +34,6 @@ def candidates(rule: str) -> Iterator[bytes]:
             start = magic + b"\n" if magic else b""
             yield start + body
             yield start + body.translate(bytes.maketrans(_LETTERS, _SHIFTED))
-    yield from _HARMLESS
 
 
 def _example(pattern: Pattern) -> bytes | None:
@@ -47,7 +45,7 @@ def _example(pattern: Pattern) -> bytes | None:
     else:
         rstr = import_extra("rstr", "yara", "yara-x rstr")
         try:
-            text = rstr.Rstr(random.Random(0)).xeger(body[1 : body.rindex("/")])
+            text = rstr.Xeger(random.Random(0)).xeger(body[1 : body.rindex("/")])
         except (re.error, KeyError, ValueError):  # YARA's syntax is not quite Python's
             return None
         example = text.encode("latin-1", "replace")

@@ -1,0 +1,248 @@
+"""Files, folders, data sets and transforms."""
+
+import json
+import os
+from pathlib import Path
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from umbel import InputError
+from umbel.config.data import DataConfig
+from umbel.data import json_files
+from umbel.data.limits import ROW_CHARACTERS
+from umbel.data.splits import load_splits
+from umbel.data.wording import Wording
+
+ROWS = [
+    {"question": 'Café, "to go"; €5\nor not?', "answer": "007"},
+    {"question": "Next", "answer": "1.50"},
+]
+CSV = 'question,answer\n"Café, ""to go""; €5\nor not?",007\nNext,1.50\n'
+SEMICOLONS = 'question;answer\n"Café, ""to go""; €5\nor not?";007\nNext;1.50\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def splits(train, seed=0, notes=None, **keys):
+    config = DataConfig(train=train, **{"prompt": "{question}"} | keys)
+    note = print if notes is None else notes.append
+    return load_splits(config, seed, {"answer"}, lambda: "the tokenizer", note)
+
+
+def listed(rows):
+    return [rows[index] for index in range(len(rows))]
+
+
+def read(train, **keys):
+    return listed(splits(train, **keys)["train"])
+
+
+def write(name, text, encoding="utf-8"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text.encode(encoding))
+    return name
+
+
+def numbered(count, start=0):
+    return [{"question": f"q{n}", "answer": n} for n in range(start, start + count)]
+
+
+def write_rows(name, rows):
+    return write(name, "\n".join(map(json.dumps, rows)))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", JSONL),
+        ("a.jsonl", "\n" + JSONL.replace("}\n", "}\n  \n\n")),
+        ("a.json", JSONL),
+        ("a.txt", JSONL),
+        ("a", JSONL),
+        ("a.jsonl", json.dumps(ROWS, indent=2)),
+        ("a.csv", json.dumps(ROWS)),
+        ("a.json", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+        ("a.json", json.dumps({"version": 1, "data": ROWS})),
+        ("a.json", json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]})),
+        ("a.jsonl", JSONL.replace('"question"', '"Question "')),
+        ("a.csv", CSV),
+        ("a.csv", SEMICOLONS),
+        ("a.csv", "sep=;\n" + SEMICOLONS),
+        ("a.tsv", SEMICOLONS.replace(";0", "\t0").replace(";1", "\t1").replace("n;a", "n\ta")),
+        ("a.csv", "Question bank, spring\n\n" + CSV),
+        ("a.csv", "Exported;\n;\n" + SEMICOLONS + ";\n\n"),
+        ("a.csv", CSV.replace("question,answer", " QUESTION , Answer")),
+        ("a.csv", CSV.replace("answer\n", "answer,,\n").replace("007", "007,,")),
+        ("a.csv", CSV + "question,answer\n"),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_rows(name, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"):
+        for newline in ("\n", "\r\n"):
+            assert read(write(name, text.replace("\n", newline), encoding)) == ROWS
+
+
+def test_json_reads_the_same_wherever_a_block_ends(monkeypatch):
+    rows = [{"question": "é\\ \u2028" * n, "answer": [True, None, -1.5e-7, n]} for n in range(30)]
+    for size in range(1, 40):
+        monkeypatch.setattr(json_files, "_BLOCK_CHARACTERS", size)
+        assert read(write("a.json", json.dumps(rows, indent=1))) == rows
+        found = splits(write_rows("a.jsonl", rows))["train"]
+        assert (listed(found), found.place(29)) == (rows, "a.jsonl, line 30")
+
+
+def test_values_stay_as_they_were_written():
+    answers = [None, 4, "1/2", [1, "a"], {"a": 1}, {"b": 2.0}]
+    rows = [{"question": "q", "answer": answer} for answer in answers]
+    assert repr(read(write_rows("a.jsonl", rows))) == repr(rows)
+
+
+def test_plain_text_is_a_prompt_per_line():
+    name = write("a.txt", "[1] one, two\n\n007\u2028x\n")
+    assert read(name, prompt=None) == [{"prompt": "[1] one, two"}, {"prompt": "007\u2028x"}]
+    assert read(name, prompt="Fix: {text}")[0] == {"text": "[1] one, two"}
+
+
+def test_quotes_in_a_tab_separated_file_may_be_text():
+    name = write("a.tsv", 'question\tanswer\n"Stop," he said\t1\n')
+    assert read(name) == [{"question": '"Stop," he said', "answer": "1"}]
+
+
+def test_a_named_encoding_is_used():
+    name = write("a.csv", "question,answer\nПривет,1\n", "cp1251")  # noqa: RUF001
+    with pytest.raises(InputError, match=r"a\.csv, line 2.*`encoding`"):
+        read(name)
+    assert read({"path": name, "encoding": "cp1251"})[0]["question"] == "Привет"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", JSONL + "{'question': 1}\n" + JSONL, "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", JSONL + '{"question": "cut', "a.jsonl, line 3: not valid JSON"),
+        ("a.json", '[{"question": "a"},\n{"question": "b"}', "a.json, line 2.*closing bracket"),
+        ("a.jsonl", '{"question": "a", "question": "b"}', "line 1.*'question' is given twice"),
+        ("a.jsonl", JSONL + "7\n", "a.jsonl, line 3: found 7"),
+        ("a.jsonl", JSONL + '{"answer": 1}', "a.jsonl, line 3: no column 'question'"),
+        ("a.jsonl", JSONL + '{"question": null}', "a.jsonl, line 3: column 'question' is null"),
+        ("a.jsonl", '{"question": ' + "[" * 101 + "]" * 101 + "}", "line 1.*100 levels"),
+        ("a.jsonl", '{"question": ' + "[" * 10**5, "line 1.*100 levels"),
+        ("a.csv", CSV + "one, two,3\n", "a.csv, line 5: 3 cells, but the header has 2"),
+        ("a.csv", CSV + "Total\n", "a.csv, line 5: 1 cells"),
+        ("a.csv", CSV + '"open,1\nmore,2\n', "a.csv, line 5: a quoted cell is not closed"),
+        ("a.csv", CSV + ",3\n", "a.csv, line 5: the prompt is empty"),
+        ("a.csv", "question,question\na,b\n", "line 1: 2 columns are named 'question'"),
+        ("a.csv", "question,answer\n", "no rows"),
+        ("a.csv", CSV.encode() + b"caf\xe9,1\n", "a.csv, line 5: not UTF-8, though line 2 is"),
+        ("a.csv", b"PK\x03\x04", "spreadsheet"),
+        ("a.parquet", b"PAR1 cut off", "a.parquet: not a whole Parquet file"),
+        ("a.dat", CSV, "format"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_ambiguous_or_broken_file_is_named_with_its_line(name, content, message):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    with pytest.raises(InputError, match=message):
+        rows = splits(name)["train"]
+        Wording("{question}", None, rows.columns).check(rows)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.json", '{"question": "'), ("a.csv", "question\n")])
+def test_a_row_may_be_large_but_not_endless(name, start):
+    end = '"}' if name == "a.json" else ""
+    assert len(read(write(name, start + "x" * 10**6 + end))[0]["question"]) == 10**6
+    with pytest.raises(InputError, match="over the limit of 16,777,216"):
+        read(write(name, start + "x" * (ROW_CHARACTERS + 1) + end))
+
+
+def test_globs_folders_and_lists_join_their_files_in_order():
+    write_rows("d/a.jsonl", numbered(2))
+    write("d/sub/b.json", json.dumps(numbered(2, 2)))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(numbered(2, 4)), "d/z.parquet")
+    write("d/LICENSE.txt", "not a prompt")
+    assert read("d") == numbered(6)
+    assert read("d/**/*.json*") == numbered(4)
+    mixed = [Path("d/a.jsonl"), datasets.Dataset.from_list(numbered(2, 2)), {"path": "d/z.parquet"}]
+    rows = splits(mixed)["train"]
+    assert (listed(rows), rows.place(5)) == (numbered(6), "d/z.parquet, row 2")
+
+
+def test_a_folders_test_file_stays_out_of_training():
+    write_rows("d/train.jsonl", numbered(3))
+    write_rows("d/test.jsonl", numbered(2, 3))
+    found = splits("d", eval="d")
+    assert (listed(found["train"]), listed(found["eval"])) == (numbered(3), numbered(2, 3))
+
+
+def test_a_split_slices_a_file_and_rename_renames():
+    name = write_rows("a.jsonl", [{"text": f"q{n}", "answer": n} for n in range(20)])
+    assert read(
+        {"path": name, "split": "train[10%:25%]", "rename": {"text": "question"}}
+    ) == numbered(3, 2)
+
+
+def test_a_data_set_laid_out_as_on_the_hub_takes_a_config_and_a_split(monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    card = "---\nconfigs:\n"
+    for start, config in enumerate(["main", "other"]):
+        card += f"- config_name: {config}\n  data_files:\n"
+        for split, count in {"train": 20, "test": 3}.items():
+            write_rows(f"set/{config}/{split}.jsonl", numbered(count, start))
+            card += f"  - split: {split}\n    path: {config}/{split}.jsonl\n"
+    write("set/README.md", card + "---\n")
+    source = {"path": "set", "config": "other"}
+    found = splits(source | {"split": "train[:10%]"}, eval=source)
+    assert (listed(found["train"]), listed(found["eval"])) == (numbered(2, 1), numbered(3, 1))
+    with pytest.raises(InputError, match=r"data\.train: cannot load set.*'main'"):
+        read("set")
+
+
+def test_a_saved_data_set_opens():
+    parts = {"train": numbered(4), "validation": numbered(1)}
+    saved = datasets.DatasetDict({k: datasets.Dataset.from_list(v) for k, v in parts.items()})
+    saved.save_to_disk("saved")
+    found = splits({"path": "saved", "split": "train[1:]"}, eval=saved)
+    assert (listed(found["train"]), listed(found["eval"])) == (numbered(3, 1), numbered(1))
+
+
+def test_a_hub_that_cannot_be_reached_stops_the_run_unless_the_source_may_be_skipped(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="no file or folder some/set, and it did not load"):
+        read("some/set")
+    notes = []
+    optional = {"path": "some/set", "if_unreachable": "skip"}
+    assert splits(numbered(2), eval=optional, notes=notes).keys() == {"train"}
+    assert "Going on without it" in notes[0]
+
+
+def test_a_held_out_share_is_disjoint_and_follows_the_seed():
+    def held_out(seed):
+        found = splits(numbered(50), seed, eval_share=0.2)
+        train, held = ([row["answer"] for row in listed(found[name])] for name in ("train", "eval"))
+        assert (len(held), sorted(train + held)) == (10, list(range(50)))
+        return held
+
+    assert held_out(0) == held_out(0) != held_out(1)
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_transform_adds_columns_drops_rows_and_gets_the_tokenizer(workers):
+    def transform(row, tokenizer):
+        return {"by": tokenizer, "pid": os.getpid()} if row["Answer"] % 2 else None
+
+    notes = []
+    rows = splits(numbered(3000), notes=notes, transform=transform, workers=workers)["train"]
+    found = listed(rows)
+    assert [row["answer"] for row in found] == list(range(1, 3000, 2))
+    assert (found[0]["by"], rows.place(1)) == ("the tokenizer", "data.train[3]")
+    assert len({row["pid"] for row in found} - {os.getpid()}) == (workers or 0)
+    assert notes == ["data.transform dropped 1,500 of 3,000 rows of data.train."]
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_transform_that_raises_names_the_row(workers):
+    write("t.py", "def shape(row):\n    return str(1 / (row['answer'] - 2))\n")
+    with pytest.raises(InputError, match=r"(?s)a\.jsonl, line 3.*t\.py.*ZeroDivisionError"):
+        read(write_rows("a.jsonl", numbered(4)), transform="t.py:shape", workers=workers)
