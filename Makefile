@@ -11,7 +11,8 @@ test: $(READY)
 	$(BIN)/python -m pytest
 
 test-slow: $(READY)
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/pip install --quiet --constraint constraints.txt 'transformers[serving]'
+	$(BIN)/python -m pytest -m slow --capture=no $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

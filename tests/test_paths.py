@@ -114,3 +114,15 @@ def test_it_trains_alike_without_onednn_and_the_private_operators(settings, monk
     bare = umbel.train(**settings | {"output": "bare", "dtype": "auto"}).metrics
     assert "fast path" in capsys.readouterr().out
     assert [m["grad_norm"] for m in bare] == pytest.approx([m["grad_norm"] for m in usual], 1e-4)
+
+
+def test_coarse_rounding_of_large_logits_is_not_taken_for_a_fault():
+    model = make_model(dtype=torch.bfloat16)
+    model.lm_head.register_forward_hook(lambda _m, _i, logits: 3 * logits - 200)
+    assert make_policy(model)[0].fast
+
+
+def test_a_fault_is_caught_in_half_precision_too():
+    model = make_model(dtype=torch.bfloat16)
+    model.model.layers[0].mlp.register_forward_hook(lambda _m, _i, out: out.cumsum(1))
+    assert not make_policy(model)[0].fast

@@ -146,7 +146,7 @@ def test_an_ambiguous_or_broken_file_is_named_with_its_line(name, content, messa
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
     with pytest.raises(InputError, match=message):
         rows = splits(name)["train"]
-        Wording("{question}", None, rows.columns).check(rows)
+        Wording("Q: {question}", None, rows.columns).check(rows)
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.json", '{"question": "'), ("a.csv", "question\n")])

@@ -102,4 +102,6 @@ def _require_same_sampling(engine: Engine, model: Any, members: list[Member]) ->
     found = torch.tensor([logprob for _, each in sampled for logprob in each.sampler_logprobs])
     with torch.no_grad():
         expected = own_logprobs(model, [Member(0, 0, ids, each.ids) for ids, each in sampled], 1.0)
-    require_same_logprobs(found, expected.cpu(), model.dtype, "sampling from a shared prompt")
+    require_same_logprobs(
+        found, expected.cpu(), model, members[0].prompt_ids, "sampling from a shared prompt"
+    )

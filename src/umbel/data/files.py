@@ -75,7 +75,7 @@ def read_file(
         else:
             column = "text" if "text" in wanted else "prompt"
             lines = enumerate(bounded_lines(file, path), 1)
-            values = ((n, {column: line.removesuffix("\n")}) for n, line in lines if line.strip())
+            values = ((n, {column: line.rstrip()}) for n, line in lines if line.strip())
         place = partial("{}, line {}".format, path)
         for line, value in values:
             yield place, line, value if type(value) is dict else as_row(value, place(line))

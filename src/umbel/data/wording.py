@@ -10,6 +10,7 @@ from umbel.errors import InputError, brief
 from umbel.groups import Messages, Row
 
 _ROWS_CHECKED = 20_000  # before training; a bad row after these is skipped when it comes up
+_FIX = "Fill it in, or remove the row: a data.transform that returns None drops it."
 
 
 class Wording:
@@ -22,6 +23,8 @@ class Wording:
             for number, turn in enumerate(prompt if isinstance(prompt, list) else [])
         ]
         self._system = Template(system, columns, "data.system") if system else None
+        parts = [self._text] if self._text else [turn for _, turn in self._turns]
+        self._columns = [column for part in parts for column in part.columns]
 
     def check(self, rows: Rows) -> None:
         """Raise if a row lacks a column that the prompt needs, or an early one makes no prompt."""
@@ -36,6 +39,8 @@ class Wording:
 
     def word(self, row: Row, place: str) -> tuple[str | Messages, str | None]:
         """The row's prompt and its system prompt."""
+        if self._columns and all(row[column] == "" for column in self._columns):
+            raise InputError(f"{place}: the prompt is empty, as {self._columns[0]!r} is. {_FIX}")
         system = self._system.fill(row, place) if self._system else None
         return _checked(self._prompt(row, place), place), system
 
@@ -70,7 +75,7 @@ def looks_like_messages(value: Any) -> bool:
 def _checked(prompt: Any, place: str) -> str | Messages:
     if isinstance(prompt, str):
         if not prompt:
-            raise InputError(f"{place}: the prompt is empty. Fill it in or remove the row.")
+            raise InputError(f"{place}: the prompt is empty. {_FIX}")
     elif not looks_like_messages(prompt) or not all(
         "content" in message or "tool_calls" in message for message in prompt
     ):

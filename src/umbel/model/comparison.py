@@ -8,7 +8,7 @@ from torch import Tensor
 
 from umbel.model.attention import UnsupportedModel
 from umbel.model.head import tempered_logprobs
-from umbel.model.packing import Member, Pack
+from umbel.model.packing import Ids, Member, Pack
 from umbel.model.policy import Policy
 
 
@@ -23,10 +23,17 @@ def own_logprobs(model: Any, members: Sequence[Member], temperature: float) -> T
     return torch.cat(logprobs)
 
 
-def require_same_logprobs(found: Tensor, expected: Tensor, dtype: torch.dtype, what: str) -> None:
-    # In half precision two correct computations differ by up to 0.04 a token on average.
+@torch.no_grad()
+def require_same_logprobs(found: Tensor, expected: Tensor, model: Any, ids: Ids, what: str) -> None:
+    """Raise `UnsupportedModel` if they differ by more than rounding. `ids` is any sample input."""
+    tolerance = 2e-4
+    if model.dtype != torch.float32:
+        # Two correct computations differ by about 0.05 a token, and by more where logits are
+        # large and so coarsely rounded: GPT-2's lie near -100.
+        logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
+        tolerance = 0.1 + torch.finfo(model.dtype).eps * logits.float().abs().median().item()
     gap = (found - expected).abs().mean().item()
-    if not gap <= (2e-4 if dtype == torch.float32 else 0.12):
+    if not gap <= tolerance:
         raise UnsupportedModel(f"{what} differs from its own forward pass by {gap:.2g} a token")
 
 
@@ -34,22 +41,21 @@ def require_same_training(policy: Policy, pack: Pack, what: str) -> None:
     """Raise `UnsupportedModel` unless `pack` gives the model's own log-probs and gradient."""
     model = policy.model
     # The gradient at the first layer's input has passed through every layer.
-    probe = torch.zeros((), device=model.device, dtype=model.dtype)
     offsets: list[Tensor] = []
 
     def add_offset(_module: Any, _inputs: Any, embedded: Tensor) -> Tensor:
         if not offsets:
-            offsets.append(probe.new_zeros(embedded.shape[-1]).requires_grad_())
+            offsets.append(embedded.new_zeros(embedded.shape[-1]).requires_grad_())
         return embedded + offsets[0]
 
     with model.get_input_embeddings().register_forward_hook(add_offset), torch.enable_grad():
         found = policy(pack)
         expected = own_logprobs(model, pack.members, policy.temperature)
-    require_same_logprobs(found, expected, model.dtype, what)
+    require_same_logprobs(found, expected, model, pack.members[0].prompt_ids, what)
     grad, expected_grad = (
         torch.autograd.grad(logprobs.mean(), offsets)[0].float() for logprobs in (found, expected)
     )
     gap = (grad - expected_grad).norm()
-    if not gap <= (2e-3 if model.dtype == torch.float32 else 0.3) * expected_grad.norm() + 1e-5:
+    if not gap <= (2e-3 if model.dtype == torch.float32 else 0.2) * expected_grad.norm() + 1e-5:
         relative = gap / expected_grad.norm()
         raise UnsupportedModel(f"the gradient of {what} differs from its own by {relative:.1%}")
