@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 from statistics import fmean
 
+import psutil
 import pytest
 import torch
 from datasets import Dataset
@@ -251,3 +252,22 @@ def test_sigterm_inside_a_reward_is_not_that_rewards_failure(settings):
 
     with pytest.raises(SystemExit, match="143"):
         umbel.train(settings, rewards=[{"use": interrupted, "on_error": 0}])
+
+
+def test_a_users_own_config_in_the_output_folder_is_never_replaced(settings):
+    Path("run").mkdir()
+    Path("run/config.toml").write_text("# mine")
+    with pytest.raises(InputError, match="which no run wrote"):
+        umbel.train(**settings, overwrite=True)
+
+
+def test_a_run_that_fails_at_once_leaves_no_empty_folder(settings):
+    with pytest.raises(InputError):
+        umbel.train(**settings | {"output": None, "rewards": [lambda completion: 1 / 0]})
+    assert list(Path("runs").iterdir()) == []
+
+
+def test_a_run_leaves_no_process_behind(settings):
+    before = set(psutil.Process().children())
+    umbel.train(settings, rewards=["math", {"use": "repetition", "workers": 2}])
+    assert set(psutil.Process().children()) <= before

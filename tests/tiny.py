@@ -56,6 +56,14 @@ ARCHITECTURES = {
         "fast",
     ),
     "gpt2": ("gpt2", {"n_positions": 256}, "fast"),
+    "deepseek-latent": (
+        "deepseek_v3",
+        _LLAMA
+        | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8},
+        "fast",
+    ),
+    "stablelm": ("stablelm", _LLAMA, "plain"),
     "opt": ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2}, "fast"),
     "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4}, "fast"),
     "cohere": ("cohere", _LLAMA | {"logit_scale": 0.3}, "fast"),

@@ -55,7 +55,11 @@ class RunFolder:
         with lock:
             self._check()
             self._opening = config.model_copy(update={"output": str(self.path)}), about
-            yield
+            try:
+                yield
+            finally:
+                if self._opening and not self._named:  # it is ours alone, and nothing came of it
+                    shutil.rmtree(self.path, ignore_errors=True)
 
     def append(self, name: str, lines: Iterable[Any]) -> None:
         self._open()
@@ -89,7 +93,13 @@ class RunFolder:
     def _check(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"output: {self.path} is a file. Name a folder.")
-        if (present := self._present()) and not self._overwrite:
+        present = self._present()
+        if present == [self.path / CONFIG]:
+            raise InputError(
+                f"output: a run would replace {present[0]}, which no run wrote. "
+                "Choose another folder, or rename that file."
+            )
+        if present and not self._overwrite:
             raise InputError(
                 f"output: {self.path} already holds a run ({', '.join(p.name for p in present)}). "
                 "Choose another folder, or pass --overwrite (overwrite=True) to replace it."

@@ -21,6 +21,7 @@ from umbel.monitoring.signal_watch import SignalWatch
 from umbel.paths import choose_path
 from umbel.rewards.arguments import TrainerState
 from umbel.sampling.source import OnlineSource, Source
+from umbel.terminal import counted
 from umbel.training.allocator import memory_kept
 from umbel.training.optimizer import Optimizer
 from umbel.training.saving import save_model
@@ -91,8 +92,9 @@ class Session:
         self._display.say(
             f"{model.name_or_path or type(model).__name__}: {model.num_parameters() / 1e6:,.0f}M "
             f"parameters in {dtype_name(model.dtype)} on {model.device}\n{self._path.summary}\n"
-            f"{self.steps} steps of {sampling.prompts} prompts x {sampling.group_size} completions "
-            f"from {self._inputs.rows:,} rows, into {self._folder.path}"
+            f"{counted(self.steps, 'step')} of {counted(sampling.prompts, 'prompt')} x "
+            f"{sampling.group_size} completions from {counted(self._inputs.rows, 'row')}, "
+            f"into {self._folder.path}"
         )
         on_cpu = model.device.type == "cpu"
         if on_cpu and model.dtype == torch.bfloat16 and not has_native_bfloat16(model.device):
@@ -109,4 +111,6 @@ class Session:
             self._folder.describe(status="saving", updates=updates)
             save_model(self._model, self._inputs.tokenizer, self._optimizer.masters, final)
             self._folder.describe(status=status)
-        self._display.say(f"Run {status} after {updates} updates. The model is in {final}")
+        self._display.say(
+            f"Run {status} after {counted(updates, 'update')}. The model is in {final}"
+        )

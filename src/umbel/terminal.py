@@ -18,6 +18,10 @@ def printable(text: str, encoding: str = "utf-8") -> str:
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def one_line(text: str, limit: int) -> str:
     """`text` on one line. If it is longer than `limit`, its middle is left out."""
     text = text.replace("\n", "\\n").replace("\t", "\\t")

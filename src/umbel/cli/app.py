@@ -22,7 +22,7 @@ app = typer.Typer(
 
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Config keys to override, such as steps=10."),
+    typer.Argument(help="Config keys as KEY=VALUE, such as steps=10."),
 ]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the run that the output folder holds.")
@@ -79,7 +79,7 @@ def init(
 
 @app.command()
 def demo(overrides: Overrides = None, overwrite: Overwrite = False) -> None:
-    """Watch a small real model learn to write JSON, in a few minutes on a CPU."""
+    """Watch a small real model learn to write JSON."""
     from umbel.cli.demo import run_demo
 
     run_demo(overrides or (), overwrite)

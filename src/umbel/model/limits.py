@@ -9,6 +9,15 @@ _RULED_OUT_BY = {
     "attn_logit_softcapping": "it soft-caps attention scores",
     "attn_temperature_tuning": "it scales attention by a token's place in the row",
 }
+_WINDOWS = {
+    "sliding_window": "its sliding window",
+    "sliding_window_size": "its sliding window",
+    "attention_window_size": "its sliding window",
+    "window_size": "its sliding window",
+    "attention_chunk_size": "its attention chunk size",
+    "keep_window_size": "the keys its sparse attention keeps",
+    "index_topk": "the keys its sparse attention keeps",
+}
 
 
 class Limit(NamedTuple):
@@ -31,10 +40,11 @@ def length_limit(architecture: Any) -> Limit:
     limits = [rope_limit(architecture)]
     # Qwen2 names a window that none of its layers has; Mistral's holds whatever else is named.
     unused = hasattr(text, "use_sliding_window") and not text.use_sliding_window
-    if (window := getattr(text, "sliding_window", None)) and not unused:
-        limits.append(Limit(window, "its sliding window"))
-    if chunk := getattr(text, "attention_chunk_size", None):
-        limits.append(Limit(chunk, "its attention chunk size"))
+    for key, cause in _WINDOWS.items():
+        value = getattr(text, key, None)
+        sizes = value if isinstance(value, list | tuple) else [value]  # some give one per layer
+        if not (unused and key == "sliding_window"):
+            limits += [Limit(size, cause) for size in sizes if isinstance(size, int) and size > 0]
     return min(limits)
 
 

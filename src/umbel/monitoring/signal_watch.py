@@ -26,8 +26,8 @@ class SignalWatch(Listener):
             if all(is_flat(group.rewards[name]) for group in groups):
                 values = {score for group in groups for score in scored(group.rewards[name])}
                 self._warn(
-                    f"reward {name!r} gives no signal: in none of the first {len(groups)} groups "
-                    f"did it prefer one completion to another. {_likely_cause(values, multiline)}"
+                    f"reward {name!r} gives no signal: it has not yet preferred one completion "
+                    f"of a group to another. {_likely_cause(values, multiline)}"
                 )
 
 

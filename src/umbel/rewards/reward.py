@@ -12,6 +12,7 @@ from umbel.config.schema import RewardConfig
 from umbel.data.rows import Rows
 from umbel.errors import InputError, brief
 from umbel.rewards.arguments import Item, Signature, TrainerState
+from umbel.rewards.builtin.base import Builtin
 from umbel.rewards.calling import Call, Caller, EventLoop, Failure, Outcome, Score
 from umbel.rewards.loading import is_async, load_function
 from umbel.rewards.pool import Pool
@@ -41,7 +42,7 @@ class Reward:
         self.config, self.name = config, name
         self._key, self._warn = key, warn
         self._warned: set[str] = set()
-        function = load_function(config.use, config.options, key)
+        self._function = function = load_function(config.use, config.options, key)
         bound = function.keywords if isinstance(function, partial) else ()
         self._signature = Signature(function, name, bound)
         self.columns, self.is_async = self._signature.columns, is_async(function)
@@ -56,6 +57,8 @@ class Reward:
     def close(self) -> None:
         if self._pool:
             self._pool.close()
+        if isinstance(self._function, Builtin):
+            self._function.close()
 
     def score(self, items: Sequence[Item], state: TrainerState) -> Report:
         report = Report([None] * len(items))

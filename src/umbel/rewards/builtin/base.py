@@ -49,6 +49,7 @@ class Builtin:
     ) -> None:
         self.__name__ = self.__qualname__ = name
         self.required_columns = [(c,) if isinstance(c, str) else c for c in columns]
+        self.close: Callable[[], None] = lambda: None  # frees what it holds; it stays usable
         self._score = score
 
     def __call__(

@@ -52,12 +52,18 @@ def math(column: str = "answer", timeout_seconds: PositiveFloat = 5) -> Builtin:
             raise UnusableGold(value)
         return float(verdict)
 
-    return each("math", score, [column])
+    reward = each("math", score, [column])
+    reward.close = _stop_worker
+    return reward
 
 
 def _check(gold: str, text: str, timeout_seconds: float) -> bool | None:
     with _ONE_AT_A_TIME:
         return _worker().call((gold, text), timeout_seconds)
+
+
+def _stop_worker() -> None:
+    _worker().stop()
 
 
 @cache
