@@ -10,15 +10,16 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 FIRST_STEP = """
-import resource, sys, time, umbel
+import sys, time, umbel
 start = time.perf_counter()
 umbel.train(model=sys.argv[1], data={"train": sys.argv[2], "prompt": "{question}"}, steps=1,
             rewards=["number"], sampling={"max_tokens": 4, "prompts": 1})
-unit = 1 if sys.platform == "darwin" else 1024
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9)
+# Not getrusage, whose peak starts from the parent's.
+kilobytes = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+print(time.perf_counter() - start, int(kilobytes) * 1024 / 1e9)
 """
 
 
@@ -46,11 +47,7 @@ def write(path, count):
 def test_a_million_rows_take_under_a_gigabyte_more(suffix, model_folder):
     path, costs = Path(f"rows.{suffix}"), []
     for count in (1000, 1_000_000):
-        # In a process of its own: a child's peak memory starts from its parent's.
-        code = (
-            f"from tests.slow.test_scale import *; write(Path({str(path.absolute())!r}), {count})"
-        )
-        subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
+        write(path, count)
         line = [sys.executable, "-c", FIRST_STEP, model_folder, path]
         costs.append(list(map(float, subprocess.check_output(line).splitlines()[-1].split())))
     path.unlink()

@@ -35,7 +35,9 @@ def _likely_cause(values: set[float], multiline: bool) -> str:
     if not values:
         return "It scored nothing. Check its gold column, and when it returns None."
     if len(values) > 1:
-        return "It seems to depend on the prompt alone. Make it read the completion."
+        return (
+            "It depends on the prompt alone, or each prompt is too easy or too hard for the model."
+        )
     if values != {0}:
         return f"It always gave {min(values):g}. Make it harder, unless it is only a guard."
     pattern = " A pattern needs re.DOTALL for `.` to match a line break." if multiline else ""
