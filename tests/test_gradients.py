@@ -84,6 +84,7 @@ def test_logprobs_and_gradient_equal_the_models_own_however_the_step_is_cut(name
     policy, path = make_policy(model, temperature=0.7)
     assert path.summary.startswith(f"{ARCHITECTURES[name][2]} path"), path.summary
     assert policy.head.separate
+    assert "causal model?" not in path.summary
     policy.head.chunk_tokens = 16
     expected = obvious_gradient(model, groups, 0.7)
     for budget in (1, 22, 45, 1000):

@@ -126,3 +126,9 @@ def test_a_fault_is_caught_in_half_precision_too():
     model = make_model(dtype=torch.bfloat16)
     model.model.layers[0].mlp.register_forward_hook(lambda _m, _i, out: out.cumsum(1))
     assert not make_policy(model)[0].fast
+
+
+def test_a_model_that_sees_the_future_is_questioned():
+    model = make_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _m, _i, out: out.flip(1))
+    assert "is it a causal model?" in make_policy(model)[1].summary

@@ -271,3 +271,9 @@ def test_a_run_leaves_no_process_behind(settings):
     before = set(psutil.Process().children())
     umbel.train(settings, rewards=["math", {"use": "repetition", "workers": 2}])
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_tokenizer_made_for_a_larger_model_is_refused(settings):
+    model = {"path": make_model(vocab_size=100), "tokenizer": make_tokenizer()}
+    with pytest.raises(InputError, match="259 tokens, but the model knows 100"):
+        umbel.train(**settings | {"model": model})

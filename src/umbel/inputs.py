@@ -18,6 +18,7 @@ from umbel.model.loading import (
     load_architecture,
     load_named_tokenizer,
     load_tokenizer,
+    require_same_vocabulary,
 )
 from umbel.rewards.scoring import Scorer
 
@@ -33,7 +34,9 @@ class Inputs:
             wordings[name].check(rows)
             self.scorer.check(rows)
 
-        context = context_tokens(load_architecture(config.model))
+        architecture = load_architecture(config.model)
+        require_same_vocabulary(architecture, self.tokenizer)
+        context = context_tokens(architecture)
         limit = LengthLimit(context, config.sampling.max_tokens, data.max_prompt_tokens)
         encoder = Encoder(self.tokenizer, data.chat, data.chat_template_args, started)
 

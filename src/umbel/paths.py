@@ -60,8 +60,11 @@ def choose_path(
     if why_not or limit.tokens < math.inf or sampling.engine == "plain":
         plain.pads = not _failure(lambda: _require_same_sampling(plain, model, members))
     if why_not:
-        whole = "" if policy.head.separate else "; its logits are computed whole"
-        return Path(plain, f"plain path: {why_not}{whole}")
+        if not policy.head.separate:
+            why_not += "; its logits are computed whole"
+        if not plain.pads and _failure(lambda: _require_same_sampling(plain, model, members)):
+            why_not += "; sampling disagrees with its forward pass, so is it a causal model?"
+        return Path(plain, f"plain path: {why_not}")
 
     summary = "fast path: it matches the model's own forward pass and gradient"
     if limit.tokens < math.inf:

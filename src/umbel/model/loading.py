@@ -81,6 +81,16 @@ def context_tokens(architecture: Any) -> int | None:
     return limit if limit and limit > 0 else None
 
 
+def require_same_vocabulary(architecture: Any, tokenizer: Any) -> None:
+    size = getattr(architecture.get_text_config(), "vocab_size", None)
+    ordinary = len(tokenizer) - len(tokenizer.added_tokens_decoder)  # added ones may go unused
+    if size and ordinary > size:
+        raise InputError(
+            f"model.tokenizer: it has {len(tokenizer):,} tokens, but the model knows {size:,}. "
+            "Name the tokenizer that the model was trained with."
+        )
+
+
 def end_token_ids(model: Any, tokenizer: Any) -> frozenset[int]:
     """Every token that the tokenizer, the model or its generation config declares as an end."""
     ids: set[int] = set()
