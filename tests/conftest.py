@@ -14,6 +14,12 @@ def letter_share(completions, **kwargs):
     return [sum(c.islower() for c in text) / max(1, len(text)) for text in completions]
 
 
+def saved_model(folder, **changes):
+    make_model(**changes).save_pretrained(folder)
+    make_tokenizer(CHAT_TEMPLATE).save_pretrained(folder)
+    return str(folder)
+
+
 def real_file(name):
     if not (DATA / name).exists():
         pytest.skip(f"the data set {name} is not in ../shared/data")
@@ -38,10 +44,7 @@ def one_thread():
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    make_model(initializer_range=0.02).save_pretrained(folder)
-    make_tokenizer(CHAT_TEMPLATE).save_pretrained(folder)
-    return str(folder)
+    return saved_model(tmp_path_factory.mktemp("model"), initializer_range=0.02)
 
 
 @pytest.fixture
@@ -61,7 +64,4 @@ def settings(model_folder):
 
 @pytest.fixture(scope="session")
 def long_model_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("long-model")
-    make_model(max_position_embeddings=8192).save_pretrained(folder)
-    make_tokenizer(CHAT_TEMPLATE).save_pretrained(folder)
-    return str(folder)
+    return saved_model(tmp_path_factory.mktemp("long-model"), max_position_embeddings=8192)

@@ -58,10 +58,8 @@ def set_key(
         return [*node[:index], new, *node[index + 1 :]]
 
     copy = _as_dict(node, table, at)
-    if (
-        table and key in table.either and value is not None and not rest
-    ):  # `steps=10` replaces a file's `epochs`
-        copy = {name: item for name, item in copy.items() if name not in table.either}
+    if table and not rest:
+        copy = _without_rivals(copy, {key: value}, table)
     old, inner = copy.get(key), subtable(table, key)
     if holds_list(table, key) and not isinstance(old, list | tuple):
         old = [] if old is None else [old]
@@ -88,8 +86,15 @@ def merge(settings: dict[str, Any], keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _laid_over(old: dict[str, Any], new: Mapping[str, Any], table: type[Table]) -> dict[str, Any]:
+    return _without_rivals(old, new, table) | dict(new)
+
+
+def _without_rivals(
+    old: dict[str, Any], new: Mapping[str, Any], table: type[Table]
+) -> dict[str, Any]:
+    """`old` less the keys that `new` replaces under another name, as `steps` does `epochs`."""
     replaced = table.either if any(new.get(key) is not None for key in table.either) else ()
-    return {key: value for key, value in old.items() if key not in replaced} | dict(new)
+    return {key: value for key, value in old.items() if key not in replaced}
 
 
 def _as_dict(node: Any, table: type[Table] | None, at: str) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def load_named_tokenizer(source: str, key: str, **options: Any) -> Any:
     options = {"trust_remote_code": False} | options  # left out, transformers would ask
     with explained_loading(key, source):
         tokenizer = AutoTokenizer.from_pretrained(_expanded(source), **options)
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+    if _ordinary_tokens(tokenizer) <= 0:
         raise InputError(f"{key}: {source} holds no tokenizer. Name one with model.tokenizer.")
     return tokenizer
 
@@ -83,8 +83,7 @@ def context_tokens(architecture: Any) -> int | None:
 
 def require_same_vocabulary(architecture: Any, tokenizer: Any) -> None:
     size = getattr(architecture.get_text_config(), "vocab_size", None)
-    ordinary = len(tokenizer) - len(tokenizer.added_tokens_decoder)  # added ones may go unused
-    if size and ordinary > size:
+    if size and _ordinary_tokens(tokenizer) > size:  # added ones may go unused
         raise InputError(
             f"model.tokenizer: it has {len(tokenizer):,} tokens, but the model knows {size:,}. "
             "Name the tokenizer that the model was trained with."
@@ -160,6 +159,10 @@ def _adopt(model: Any, device_name: str, dtype: str) -> Any:
             f'cast would round its position frequencies. Load it with dtype="{dtype}".'
         )
     return model if device_name == "auto" else model.to(choose_device(device_name))
+
+
+def _ordinary_tokens(tokenizer: Any) -> int:
+    return len(tokenizer) - len(tokenizer.added_tokens_decoder)
 
 
 def _hub_options(config: ModelConfig) -> dict[str, Any]:

@@ -47,16 +47,20 @@ def final_number(text: str) -> Fraction | None:
     if not found:
         return None
     if marked is None:
-        return None if ends_in_guesses(text) else _value(found[-1])
+        return None if _last_are_guesses(found) else _value(found[-1])
     # A marked answer may go on, as in "72 clips in 2 months".
     return None if len(set(_leading_list(found))) > 1 else _value(found[0])
 
 
 def ends_in_guesses(text: str) -> bool:
     """Whether the last numbers are a bare list of three or more that are not all the same."""
-    found = list(_NUMBER.finditer(text))
+    return _last_are_guesses(list(_NUMBER.finditer(text)))
+
+
+def _last_are_guesses(found: list[re.Match[str]]) -> bool:
     listed = _leading_list(found[::-1])
-    in_brackets = listed and re.match(r"\s*(\\right)?\\?[)\]}$]", text[found[-1].end() :])
+    after = found[-1].string[found[-1].end() :] if found else ""
+    in_brackets = re.match(r"\s*(\\right)?\\?[)\]}$]", after)
     return len(listed) > 2 and len(set(listed)) > 1 and not in_brackets
 
 
