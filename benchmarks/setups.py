@@ -5,5 +5,5 @@ TRL_SETTINGS = {
     "few-shot": {"micro_batch": 2, "cache_implementation": "static"},
 }
 
-# umbel has glibc keep freed memory. TRL gains from that too, so it gets the same.
+# umbel has glibc keep freed blocks of up to 32 MB. TRL gains from keeping them too, at any size.
 TRL_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
