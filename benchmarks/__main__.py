@@ -1,79 +1,91 @@
 """Run umbel and TRL in turn, each in a fresh process, and print how they compare."""
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 import tempfile
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from benchmarks.setups import TRL_ENVIRONMENT
-from benchmarks.workloads import WORKLOADS, add_inputs, save_endless_model
+from transformers import AutoTokenizer
+
+from benchmarks.limit import necessary_flops
+from benchmarks.measure import measure
+from benchmarks.processes import in_fresh_process
+from benchmarks.setups import TRL_SETTINGS
+from benchmarks.workloads import (
+    WORKLOADS,
+    Workload,
+    add_inputs,
+    prompt_ids,
+    prompt_rows,
+    read_gsm8k,
+    save_model,
+    timed,
+)
 
 ROW = "{:<8}{:>9}{:>10}{:>9}{:>15}{:>19}{:>9}{:>9}"
 HEADINGS = "s/step", "sampling", "update", "prompt tokens", "completion tokens", "peak GB", "GFLOPS"
+TIMES = "seconds", "sampling_seconds", "update_seconds"
+TOKENS = "prompt_tokens", "completion_tokens"
+SIZES = "prompts", "group_size", "max_tokens", "examples"  # of a workload, that options can change
 
 
-def measure(trainer: str, name: str, folder: Path, options: argparse.Namespace) -> dict[str, Any]:
-    out = folder / f"{trainer}-{name}.json"
-    arguments = trainer, name, folder / "model", options.data, options.steps, options.dtype, out
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.measure", *map(str, arguments)],
-        env=os.environ | (TRL_ENVIRONMENT if trainer == "trl" else {}),
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        sys.exit(f"{trainer} failed on {name}:\n{done.stdout}{done.stderr}")
-    result = json.loads(out.read_text())
-    if any(step["flat_groups"] for step in result["steps"]):
-        sys.exit(f"{trainer} met a flat group on {name}, so the work was not equal.")
-    keys = "seconds", "sampling_seconds", "prompt_tokens", "completion_tokens"
-    means = {key: fmean(step[key] for step in result["steps"][1:]) for key in keys}
-    return result | means | {"update_seconds": means["seconds"] - means["sampling_seconds"]}
-
-
-def compare(name: str, folder: Path, options: argparse.Namespace) -> None:
-    times = "seconds", "sampling_seconds", "update_seconds"
-    tokens = "prompt_tokens", "completion_tokens"
+def run(name: str, model: str, options: argparse.Namespace) -> None:
+    sizes = {key: vars(options)[key] for key in SIZES if vars(options)[key] is not None}
+    workload = replace(WORKLOADS[name], **sizes)
+    save_model(options.model, Path(model), workload.endless)
+    rows = prompt_rows(workload, read_gsm8k(Path(options.data)), options.steps)
     print(f"\n{name}\n{ROW.format('', *HEADINGS)}", flush=True)
     results = []
-    for trainer in ("umbel", "trl"):
-        results.append(result := measure(trainer, name, folder, options))
-        cells = [f"{result[key]:.1f}" for key in times] + [f"{result[key]:.0f}" for key in tokens]
-        cells += [f"{result['peak_gigabytes']:.1f}", f"{result['gflops']:.0f}"]
+    for trainer in ("umbel",) if options.without_trl else ("umbel", "trl"):
+        settings = TRL_SETTINGS[name] if trainer == "trl" else {}
+        arguments = trainer, model, rows, asdict(workload), options.dtype, settings
+        results.append(result := in_fresh_process(measure, *arguments, peer=trainer))
+        if result["flat_groups"] != workload.half_flat / 2:
+            sys.exit(f"{trainer} met another share of flat groups, so the work was not equal.")
+        cells = [f"{result[key]:.1f}" for key in TIMES] + [f"{result[key]:.0f}" for key in TOKENS]
+        cells += [f"{result['peak_gigabytes']:.1f}", f"{fmean(result['gflops']):.0f}"]
         print(ROW.format(trainer, *cells), flush=True)
-        if options.without_trl:
-            return
-    ours, theirs = results
-    if any(ours[key] != theirs[key] for key in tokens):
+    if not options.without_trl:
+        compare(*results, workload)
+
+    ours, ids = results[0], prompt_ids(rows, AutoTokenizer.from_pretrained(model))
+    steps = [ids[n : n + workload.prompts] for n in range(0, len(ids), workload.prompts)]
+    flops = fmean(
+        necessary_flops(model, workload, step, ours["completion_tokens"]) for step in timed(steps)
+    )
+    best = max(rate for result in results for rate in result["gflops"])
+    print(
+        f"umbel's share of the limit: {flops / 1e9 / best / ours['seconds']:.0%} "
+        f"({flops / 1e12:.2f} TFLOP at {best:.0f} GFLOPS; {ours['hardware']})",
+        flush=True,
+    )
+
+
+def compare(ours: dict[str, Any], theirs: dict[str, Any], workload: Workload) -> None:
+    if any(ours[key] != theirs[key] for key in TOKENS[: 2 if workload.endless else 1]):
         sys.exit("The token counts differ, so the work was not equal.")
-    print(
-        "TRL's time over umbel's: step {:.2f}, sampling {:.2f}, update {:.2f}".format(
-            *(theirs[key] / ours[key] for key in times)
-        )
-    )
-    print(
-        f"umbel's peak memory over TRL's: {ours['peak_gigabytes'] / theirs['peak_gigabytes']:.2f}"
-    )
-    print(f"({ours['hardware']})", flush=True)
+    ratios = (theirs[key] / ours[key] for key in TIMES)
+    print("TRL's time over umbel's: step {:.2f}, sampling {:.2f}, update {:.2f}".format(*ratios))
+    memory = ours["peak_gigabytes"] / theirs["peak_gigabytes"]
+    print(f"umbel's peak memory over TRL's: {memory:.2f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--without-trl", action="store_true", help="time umbel alone")
+    for size in SIZES:
+        parser.add_argument(f"--{size.replace('_', '-')}", type=int, help="instead of a workload's")
     options = add_inputs(parser).parse_args()
     libraries = ("torch", "transformers") + (() if options.without_trl else ("trl",))
     print(options.model, *(f"{name} {version(name)}" for name in libraries))
-    with tempfile.TemporaryDirectory() as folder:
-        save_endless_model(options.model, Path(folder, "model"))
-        for name in options.workloads:
-            compare(name, Path(folder), options)
+    for name in options.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            run(name, folder, options)
 
 
 if __name__ == "__main__":

@@ -1,52 +1,52 @@
-"""Run one trainer on one workload in this process, and write what it measured as JSON."""
+"""Run one trainer on one workload in this process, and say what that took."""
 
-import json
-import resource
-import sys
+import tempfile
 import time
 from importlib import import_module
-from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import torch
 
-from benchmarks.setups import TRL_SETTINGS
-from benchmarks.workloads import WORKLOADS, prompt_rows, read_gsm8k
-from umbel.model.hardware import choose_device, choose_dtype, dtype_name
+from benchmarks.workloads import Workload, timed
+from umbel.model.hardware import choose_device, choose_dtype, dtype_name, peak_bytes
+
+MEANS = "seconds", "sampling_seconds", "prompt_tokens", "completion_tokens", "flat_groups"
 
 
-def product_gflops(device: torch.device, dtype: torch.dtype) -> float:
-    """The machine's rate on a large matrix product just now. On a shared machine it drifts."""
-    left, right, out = (torch.randn(1024, 1024, device=device, dtype=dtype) for _ in range(3))
-    count, start = 0, time.perf_counter()
-    while time.perf_counter() - start < 2:
-        torch.mm(left, right.T, out=out)[0, 0].item()
-        count += 1
-    return count * 2 * 1024**3 / (time.perf_counter() - start) / 1e9
+def product_gflops(device: torch.device, dtype: torch.dtype) -> list[float]:
+    """The machine's rate on a large matrix product, in four spells. On a shared one it drifts."""
+    size, rates = 1024 if device.type == "cpu" else 8192, []
+    left, right, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
+    for _ in range(4):
+        count, start = 0, time.perf_counter()
+        while time.perf_counter() - start < 0.5:
+            torch.mm(left, right.T, out=out)[0, 0].item()
+            count += 1
+        rates.append(count * 2 * size**3 / (time.perf_counter() - start) / 1e9)
+    return rates
 
 
-def peak_gigabytes() -> float:
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated() / 1e9
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
-def main(trainer: str, name: str, model: str, data: str, steps: str, dtype: str, out: str) -> None:
-    workload, device = WORKLOADS[name], choose_device("auto")
+def measure(
+    trainer: str,
+    model: str,
+    rows: list[dict[str, Any]],
+    workload: dict[str, Any],
+    dtype: str,
+    settings: dict[str, Any],
+) -> dict[str, Any]:
+    device = choose_device("auto")
     chosen = choose_dtype(dtype, device)
-    rows = prompt_rows(workload, read_gsm8k(Path(data)), int(steps))
-    settings = TRL_SETTINGS[name] if trainer == "trl" else {}
     run = import_module(f"benchmarks.run_{trainer}").run
-    before = product_gflops(device, chosen)
-    records = run(model, rows, workload, f"{out}.run", dtype_name(chosen), **settings)
-    result = {
-        "steps": records,
-        "peak_gigabytes": peak_gigabytes(),
-        "gflops": (before + product_gflops(device, chosen)) / 2,
+    rates = product_gflops(device, chosen)
+    with tempfile.TemporaryDirectory() as folder:
+        steps = run(
+            model, rows, Workload(**workload), f"{folder}/run", dtype_name(chosen), **settings
+        )
+    result = {key: fmean(step[key] for step in timed(steps)) for key in MEANS}
+    return result | {
+        "update_seconds": result["seconds"] - result["sampling_seconds"],
+        "peak_gigabytes": peak_bytes(device) / 1e9,
+        "gflops": rates + product_gflops(device, chosen),
         "hardware": f"{dtype_name(chosen)} on {device}, {torch.get_num_threads()} threads",
     }
-    Path(out).write_text(json.dumps(result))
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

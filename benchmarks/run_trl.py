@@ -1,6 +1,8 @@
 """Time TRL's GRPOTrainer on one workload."""
 
 import time
+from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.workloads import LEARNING_RATE, Workload, checksum
+from benchmarks.workloads import Workload
 
 
 def run(
@@ -19,6 +21,7 @@ def run(
     output: str,
     dtype: str,
     micro_batch: int,
+    between_steps: Callable[[Any, int], None] = lambda model, step: None,
     **settings: Any,
 ) -> list[dict[str, float]]:
     """One record per step. `settings` are further `GRPOConfig` fields."""
@@ -30,6 +33,7 @@ def run(
 
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             steps[-1]["seconds"] += now()
+            between_steps(kwargs["model"], len(steps))
 
     class TimedTrainer(GRPOTrainer):
         def _generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -50,11 +54,12 @@ def run(
         gradient_accumulation_steps=workload.prompts * workload.group_size // micro_batch,
         num_generations=workload.group_size,
         max_completion_length=workload.max_tokens,
-        learning_rate=LEARNING_RATE,
+        learning_rate=workload.learning_rate,
         lr_scheduler_type="constant",
         epsilon_high=0.28,
         beta=workload.beta,
         shuffle_dataset=False,
+        seed=workload.seed,
         # The weights are loaded in `dtype` and stay in it: faster than autocast.
         model_init_kwargs={"dtype": dtype},
         bf16=False,
@@ -71,7 +76,7 @@ def run(
     trainer = TimedTrainer(
         peft_config=lora,
         model=model,
-        reward_funcs=checksum,
+        reward_funcs=resolve_name(workload.reward),
         args=config,
         train_dataset=Dataset.from_list(rows),
         callbacks=[Clock()],

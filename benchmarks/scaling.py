@@ -13,7 +13,7 @@ import tomli_w
 
 import umbel
 from benchmarks.run_umbel import settings
-from benchmarks.workloads import WORKLOADS, add_inputs, prompt_rows, read_gsm8k, save_endless_model
+from benchmarks.workloads import WORKLOADS, add_inputs, prompt_rows, read_gsm8k, save_model, timed
 
 
 def step_seconds(config: Path, processes: int, strategy: str) -> list[float]:
@@ -28,7 +28,7 @@ def step_seconds(config: Path, processes: int, strategy: str) -> list[float]:
         capture_output=True,
         check=True,
     )
-    steps = umbel.Run(output).metrics[1:]
+    steps = timed(umbel.Run(output).metrics)
     return [
         fmean(s[key] for s in steps) for key in ("seconds", "sampling_seconds", "update_seconds")
     ]
@@ -43,7 +43,7 @@ def main() -> None:
         WORKLOADS["short"], prompts=2 * options.processes, max_tokens=options.max_tokens
     )
     with tempfile.TemporaryDirectory() as folder:
-        save_endless_model(options.model, Path(folder, "model"))
+        save_model(options.model, Path(folder, "model"))
         rows = prompt_rows(workload, read_gsm8k(Path(options.data)), options.steps)
         config = Path(folder, "config.toml")
         config.write_text(

@@ -1,10 +1,24 @@
-"""The fastest settings found for TRL. docs/benchmark.md lists what else was tried."""
+"""The fastest settings found for the peers. docs/benchmark.md lists what else was tried."""
+
+import os
 
 TRL_SETTINGS = {
     "short": {"micro_batch": 8},
     "few-shot": {"micro_batch": 2, "cache_implementation": "static"},
     "lora-kl": {"micro_batch": 8},
+    "half-flat": {"micro_batch": 8},
+    "uneven": {"micro_batch": 4},
 }
 
 # umbel has glibc keep freed blocks of up to 32 MB. TRL gains from keeping them too, at any size.
 TRL_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
+
+# vLLM's CPU build, with its threads bound to cores. It compiles unless it is told not to.
+VLLM_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": f"0-{(os.cpu_count() or 1) - 1}",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = "\nThink step by step, then give the final number after ####."
-LEARNING_RATE = 1e-6
 RANDOM_MODELS = {  # the shapes of SmolLM2-135M and Qwen2.5-1.5B, for machines with no Hub
     "random-135m": ("llama", 49152, 576, 1536, 30, 9, 3),
     "random-1.5b": ("llama", 151936, 1536, 8960, 28, 12, 2),
@@ -24,19 +24,26 @@ class Workload:
     max_tokens: int = 128
     lora_rank: int = 0  # on every linear layer; at 0 all weights train
     beta: float = 0.0
+    reward: str = "benchmarks.workloads.checksum"
+    half_flat: bool = False  # whether every second group's rewards are equal
+    endless: bool = True  # whether every completion runs to `max_tokens`
+    learning_rate: float = 1e-6
+    seed: int = 0
 
 
 WORKLOADS = {
     "short": Workload(prompts=4, examples=0),
     "few-shot": Workload(prompts=2, examples=5),
     "lora-kl": Workload(prompts=4, examples=0, lora_rank=16, beta=0.04),
+    "half-flat": Workload(prompts=4, examples=0, half_flat=True),
+    "uneven": Workload(prompts=2, examples=0, group_size=16, max_tokens=512, endless=False),
 }
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.add_argument(
         "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        default=MODEL,
         help=f"a Hub id, a folder, or one of {', '.join(RANDOM_MODELS)}",
     )
     parser.add_argument(
@@ -48,9 +55,9 @@ def add_inputs(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         "--steps",
         type=int,
         default=3,
-        choices=range(2, 100),
+        choices=range(1, 100),
         metavar="N",
-        help="the first warms up and is not timed",
+        help="of several, the first warms up and is not timed",
     )
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
     return parser
@@ -76,18 +83,34 @@ def prompt_rows(
         examples.append({"role": "assistant", "content": row["answer"]})
     questions = gsm8k[workload.examples :][: workload.prompts * steps]
     return [
-        {"prompt": [*examples, {"role": "user", "content": row["question"] + INSTRUCTION}]}
-        for row in questions
+        {
+            "prompt": [*examples, {"role": "user", "content": row["question"] + INSTRUCTION}],
+            "flat": workload.half_flat and number % 2 == 1,
+        }
+        for number, row in enumerate(questions)
     ]
 
 
-def checksum(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """A reward that costs nothing and differs for every completion, so no group is flat."""
-    return [zlib.crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
+def prompt_ids(rows: list[dict[str, Any]], tokenizer: Any) -> list[tuple[int, ...]]:
+    chats = [row["prompt"] for row in rows]
+    encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)
+    return [tuple(ids) for ids in encoded["input_ids"]]
 
 
-def save_endless_model(model: str, folder: Path) -> None:
-    """Copy `model` with an end token it cannot write, so every completion is `max_tokens` long."""
+def checksum(completion_ids: list[list[int]], flat: list[bool], **_: Any) -> list[float]:
+    """A reward that costs nothing and differs for every completion, except in a `flat` row."""
+    return [
+        0.0 if is_flat else zlib.crc32(repr(ids).encode()) / 2**32
+        for ids, is_flat in zip(completion_ids, flat, strict=True)
+    ]
+
+
+def timed(steps: list[Any]) -> list[Any]:
+    return steps[1:] or steps
+
+
+def save_model(model: str, folder: Path, endless: bool = True) -> None:
+    """Copy `model`. If `endless`, give it an end token that it cannot write."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.utils.logging import disable_progress_bar
 
@@ -97,9 +120,10 @@ def save_endless_model(model: str, folder: Path) -> None:
     else:
         tokenizer = AutoTokenizer.from_pretrained(model)
         network = AutoModelForCausalLM.from_pretrained(model)
-    tokenizer.add_special_tokens({"eos_token": "<never>"})  # an id that the model has no logit for
-    network.config.eos_token_id = None
-    network.generation_config.eos_token_id = tokenizer.eos_token_id
+    if endless or model in RANDOM_MODELS:
+        tokenizer.add_special_tokens({"eos_token": "<never>"})  # an id that has no logit
+        network.config.eos_token_id = None
+        network.generation_config.eos_token_id = tokenizer.eos_token_id
     tokenizer.save_pretrained(folder)
     network.save_pretrained(folder)
 

@@ -10,7 +10,7 @@ from benchmarks import run_trl, run_umbel, workloads
 @pytest.mark.filterwarnings("ignore")
 def test_a_random_model_gives_both_trainers_the_same_tokens(monkeypatch):
     monkeypatch.setitem(workloads.RANDOM_MODELS, "tiny", ("llama", 300, 32, 48, 2, 4, 2))
-    workloads.save_endless_model("tiny", Path("model"))
+    workloads.save_model("tiny", Path("model"))
     workload = workloads.Workload(2, examples=1, group_size=2, max_tokens=3, lora_rank=2, beta=0.1)
     gsm8k = [{"question": f"What is {n} + 12?", "answer": "It is 3."} for n in range(3)]
     rows = workloads.prompt_rows(workload, gsm8k, steps=1)

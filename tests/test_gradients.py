@@ -10,10 +10,11 @@ from tests.tiny import ARCHITECTURES, EOS, VOCABULARY, make_model, make_policy, 
 from umbel.config.schema import MemoryConfig, ObjectiveConfig, OptimizerConfig
 from umbel.distributed.replicas import Replicas
 from umbel.distributed.world import World
-from umbel.model import kernels
+from umbel.model import kernels, linear_head
 from umbel.model.comparison import own_logprobs
 from umbel.model.linear_head import linear_logprobs
 from umbel.model.network import Network
+from umbel.model.norms import fused_norms
 from umbel.model.packing import Member
 from umbel.objective.batch import make_batch
 from umbel.training.optimizer import Optimizer
@@ -213,7 +214,8 @@ def test_only_one_chunk_of_logits_is_ever_kept():
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
-def test_a_linear_head_keeps_no_logits_and_gives_the_plain_gradient(temperature):
+def test_a_linear_head_keeps_few_logits_and_gives_the_plain_gradient(temperature, monkeypatch):
+    monkeypatch.setitem(linear_head._LOGITS_KEPT, "cpu", 2**22)
     torch.manual_seed(0)
     hidden, weight = torch.randn(200, 8).requires_grad_(), torch.randn(150_000, 8).requires_grad_()
     targets, weights = torch.randint(150_000, (200,)), torch.randn(200)
@@ -222,7 +224,7 @@ def test_a_linear_head_keeps_no_logits_and_gives_the_plain_gradient(temperature)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         found = linear_logprobs(hidden, weight, targets, temperature)
     expected = (hidden @ weight.T / temperature).log_softmax(-1)[torch.arange(200), targets]
-    assert max(tensor.numel() for tensor in kept) == weight.numel()
+    assert 2**21 < sum(t.numel() for t in kept if t.shape[0] == 200) < 1.01 * 2**22
     assert (found - expected).abs().max() < 1e-4
     gradients = [
         torch.autograd.grad(each @ weights, [hidden, weight]) for each in (found, expected)
@@ -237,3 +239,16 @@ def test_a_linear_head_keeps_no_logits_and_gives_the_plain_gradient(temperature)
 )
 def test_only_a_head_with_no_scale_or_cap_counts_as_linear(name, linear):
     assert (make_policy(make_model(name))[0].head.linear is not None) == linear
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"), [("llama", 5), ("qwen3", 9), ("gemma3", 0), ("cohere", 0), ("gpt2", 0)]
+)
+def test_only_plain_rms_norms_are_fused_and_they_keep_the_gradient(name, fused):
+    model, groups = make_model(name), awkward_groups()
+    for parameter in (each for each in model.parameters() if each.ndim == 1):
+        parameter.data += 0.3 * torch.randn_like(parameter)
+    expected = obvious_gradient(model, groups)
+    with fused_norms(model):
+        assert sum("forward" in vars(module) for module in model.modules()) == fused
+        assert_same_gradient(umbel_gradient(make_policy(model)[0], groups), expected)

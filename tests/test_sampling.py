@@ -12,6 +12,7 @@ from umbel.sampling.engine import Request
 
 ROOT = (0, 40, 41, EOS, 42)
 PROMPTS = [(*ROOT, 50, 51, 52), ROOT, (*ROOT, 50, 51, 52), (*ROOT, *range(60, 80)), (*ROOT, 9)]
+LONG_ROOTED = [(*range(3, 140), *ids) for ids in PROMPTS[:2]]
 both_engines = pytest.mark.parametrize("engine", ["builtin", "plain"])
 
 
@@ -65,13 +66,24 @@ def test_logprobs_depend_on_the_temperature_and_on_no_filter(engine, settings):
     assert ids_of(groups) != ids_of(sample(model, engine=engine))
 
 
-@pytest.mark.parametrize("prompts", [PROMPTS, [(5,)], [(5,), (6, 7)], [ROOT, ROOT]])
+@pytest.mark.parametrize("prompts", [PROMPTS, [(5,)], [(5,), (6, 7)], [ROOT, ROOT], LONG_ROOTED])
 @pytest.mark.parametrize("rows", [1, 2, 5, 64])
 def test_shared_prompts_and_refilled_rows_give_the_plain_engines_tokens(prompts, rows):
     model = ending_often(make_model())
     expected = ids_of(sample(model, prompts, engine="plain", max_tokens=20))
     assert len({len(ids) for group in expected for ids in group}) > 1
     assert ids_of(sample(model, prompts, rows=rows, max_tokens=20)) == expected
+
+
+def test_products_of_one_input_are_joined_even_if_only_some_have_a_bias():
+    model = make_model("qwen2")
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.bias.data.normal_()
+        layer.self_attn.k_proj.bias = None
+    policy, _ = make_policy(model)
+    assert policy.fast
+    assert [len(each) for each in policy.wiring.siblings] == [3, 2, 3, 2]
+    assert_logprobs_are_the_models_own(model, sample(model))
 
 
 def test_the_cache_grows_with_long_completions():

@@ -35,13 +35,19 @@ def import_object(name: str, key: str) -> Any:
         ) from None
 
 
-def import_extra(module: str, key: str) -> Any:
-    """An optional library, which the config key `key` asks for."""
-    require_extra(module, key)
-    return importlib.import_module(module)
+def import_extra(module: str, place: str, packages: str | None = None) -> Any:
+    """An optional library. `place` is the config key or the reward that asks for it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{place}: this needs {module}, which did not import ({error}). "
+            f"Run: pip install {packages or module}"
+        ) from None
 
 
 def require_extra(module: str, key: str, more: str = "") -> None:
+    """Check that one is installed, without the seconds that importing it takes."""
     if importlib.util.find_spec(module) is None:
         raise InputError(
             f"{key}: this needs {module}, which is missing.{more} Run: pip install {module}"

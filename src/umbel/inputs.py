@@ -122,10 +122,10 @@ def _check_settings(config: Config) -> None:
         raise InputError("model.quantize: quantized weights cannot train. Add [lora].")
     if config.model.quantize:
         require_extra("bitsandbytes", "model.quantize")
-    for key in ("patience", "metric"):
-        if getattr(config.evaluation, key) and not (config.data.eval or config.data.eval_share):
-            raise InputError(f"evaluation.{key}: nothing is held out. Set data.eval or eval_share.")
     has_held_out = config.data.eval or config.data.eval_share
+    for key in ("patience", "metric"):
+        if getattr(config.evaluation, key) and not has_held_out:
+            raise InputError(f"evaluation.{key}: nothing is held out. Set data.eval or eval_share.")
     if config.checkpoint.final == "best" and not (has_held_out and config.checkpoint.keep):
         raise InputError(
             'checkpoint.final: "best" needs data.eval and checkpoints. Set it to "last".'

@@ -17,6 +17,7 @@ from umbel.inputs import Inputs, TrainingInputs
 from umbel.loaded import Loaded, loaded
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name, free_bytes
 from umbel.model.loading import count_parameters, load_architecture
+from umbel.paths import start_recording
 from umbel.sampling.engine import Engine
 from umbel.sampling.sharing import SharedEngine
 from umbel.sampling.source import OfflineSource, OnlineSource, Source
@@ -25,7 +26,7 @@ from umbel.training.allocator import memory_kept
 from umbel.training.gradient import Gradient
 from umbel.training.optimizer import Optimizer
 from umbel.training.resuming import model_fingerprint
-from umbel.training.sizing import Sizing
+from umbel.training.sizing import Sizing, recording_bytes
 from umbel.training.update import Updater
 
 
@@ -46,6 +47,8 @@ class Parts:
         self.fingerprint = model_fingerprint(model.network, isinstance(config.model.path, str))
         self.weights = weights = _place(config, model, world, stack)
         stack.enter_context(memory_kept(weights.device))
+        if why_not := _record(config, inputs, weights):
+            self.summary += f"; updates repeat the sampler's forward pass, as {why_not}"
         updates = inputs.steps * config.objective.updates_per_step
         self.optimizer = Optimizer(weights, config.optimizer, updates)
         self.updater = Updater(weights, self.optimizer, config.objective, config.memory)
@@ -123,6 +126,15 @@ def _load(config: Config, inputs: TrainingInputs, world: World, stack: ExitStack
     if getattr(held[0].network.model, "is_quantized", False) and not held[0].network.adapted:
         raise InputError("model: its weights are quantized, and cannot train. Add [lora].")
     return held[0]
+
+
+def _record(config: Config, inputs: TrainingInputs, weights: Replicas) -> str | None:
+    """Start recording where it applies. Returns why this model cannot be replayed, if so."""
+    builtin = not config.offline and config.sampling.engine == "builtin" and weights.policy.fast
+    room = recording_bytes(config.memory, weights.world.local_size)
+    if builtin and room and weights.device.type == "cpu" and not weights.sharded:
+        return start_recording(weights.policy, inputs.tokenizer, room)
+    return None
 
 
 def _require_room(size: int, free: int) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from umbel.config.schema import SamplingConfig
 from umbel.config.training import MemoryConfig
-from umbel.groups import Prompt
+from umbel.groups import Completion, Prompt
 from umbel.model import varlen
 from umbel.model.attention import UnsupportedModel
 from umbel.model.comparison import own_logprobs, require_same_logprobs, require_same_training
@@ -18,6 +18,8 @@ from umbel.model.limits import obstacle
 from umbel.model.loading import end_token_ids
 from umbel.model.packing import Member, padded_pack, tree_pack
 from umbel.model.policy import Policy
+from umbel.model.recording import Recording
+from umbel.model.replay import ReplayError
 from umbel.sampling.builtin import BuiltinEngine
 from umbel.sampling.engine import Engine, Request
 from umbel.sampling.plain import PlainEngine
@@ -103,10 +105,28 @@ def choose_path(
     return Path(engine, summary)
 
 
+def start_recording(policy: Policy, tokenizer: Any, most_bytes: float) -> str | None:
+    """Have updates replay the sampler's forward pass, if that gives the model's own gradient.
+    Otherwise returns why not."""
+    if not policy.wiring.layers:
+        return "its layers do not map hidden states to hidden states"
+    policy.recording = Recording(policy.wiring, policy.model.dtype, math.inf)
+
+    def check() -> None:
+        engine = BuiltinEngine(policy, tokenizer, (), 4)
+        members = [member for member, _ in _sampled(engine, _probe_members(tokenizer), True)]
+        (pack,) = policy.packs(members, 4 * _PROBE_TOKENS)
+        require_same_training(policy, pack, "a replayed pass")
+
+    why_not = _failure(check)
+    policy.recording = None if why_not else Recording(policy.wiring, policy.model.dtype, most_bytes)
+    return why_not
+
+
 def _failure(check: Callable[[], None]) -> str | None:
     try:
         check()
-    except UnsupportedModel as error:
+    except (UnsupportedModel, ReplayError) as error:
         return str(error)
     except Exception as error:  # any model's code may object to inputs that it never expected
         if is_out_of_memory(error):
@@ -126,14 +146,24 @@ def _probe_members(tokenizer: Any) -> list[Member]:
     ]
 
 
-def _require_same_sampling(engine: Engine, model: Any, members: list[Member]) -> None:
-    prompts = dict.fromkeys(member.prompt_ids for member in members)
-    requests = [Request(Prompt({}, "", "", "", "", ids), 2, (0,)) for ids in prompts]
+def _sampled(
+    engine: Engine, members: list[Member], trains: bool = False
+) -> list[tuple[Member, Completion]]:
+    """A short completion for each of the prompts of `members`, from a group of two."""
+    prompts = [Prompt({}, "", "", "", "", ids) for ids in {m.prompt_ids: m for m in members}]
+    requests = [Request(prompt, 2, (0,), trains=trains) for prompt in prompts]
     groups = engine.sample(requests, SamplingConfig(max_tokens=4))
-    sampled = [(group.prompt.ids, group.completions[-1]) for group in groups]
+    return [
+        (Member(number, 0, group.prompt.ids, group.completions[-1].ids), group.completions[-1])
+        for number, group in enumerate(groups)
+    ]
+
+
+def _require_same_sampling(engine: Engine, model: Any, members: list[Member]) -> None:
+    sampled = _sampled(engine, members)
     found = torch.tensor([logprob for _, each in sampled for logprob in each.sampler_logprobs])
     with torch.no_grad():
-        expected = own_logprobs(model, [Member(0, 0, ids, each.ids) for ids, each in sampled], 1.0)
+        expected = own_logprobs(model, [member for member, _ in sampled], 1.0)
     require_same_logprobs(
         found, expected.cpu(), model, members[0].prompt_ids, "sampling from a shared prompt"
     )

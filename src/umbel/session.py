@@ -201,7 +201,6 @@ class Session:
 
     def _save(self, status: str) -> None:
         folder, optimizer, weights = self._folder, self.parts.optimizer, self.parts.weights
-
         step = self.step  # of the weights that are saved
 
         def write() -> None:
@@ -223,11 +222,11 @@ class Session:
             self._display.say(
                 f"Stopping early: {self._standing.metric} did not improve in {since}."
             )
+        earlier = f", as it was at step {step}" if step != self.step else ""
         self._display.say(
             f"Run {status} after {counted(optimizer.updates, 'update')}. The "
             f"{'adapter' if weights.network.adapted else 'model'} is in {folder.path / FINAL}"
-            + f", as it was at step {step}"
-            * (step != self.step)
+            + earlier
         )
 
     def _stop(self, error: BaseException) -> None:

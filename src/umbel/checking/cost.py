@@ -1,24 +1,23 @@
 """Estimate a run's time and memory from a trial of each part. No weight moves."""
 
-import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-import psutil
 import torch
 
 from umbel.config import Config
 from umbel.groups import ScoredGroup
 from umbel.inputs import TrainingInputs
-from umbel.model.hardware import free_bytes
+from umbel.model.hardware import free_bytes, held_bytes, peak_bytes
 from umbel.model.packing import Member
 from umbel.objective.batch import Batch, make_batch
 from umbel.parts import Parts
 from umbel.training.algorithms import make_algorithm, state_bytes
 
 _SCRATCH_VALUES = 2**22
+_FORWARD_SHARE = 1 / 3  # of a forward and a backward pass, roughly
 
 
 @dataclass(frozen=True)
@@ -46,15 +45,19 @@ def estimate_cost(
     drawn: float = sampling.prompts  # groups sampled in a step
     if sampling.replace_flat:
         drawn = min(sampling.most_prompts, drawn / max(1 - flat_share, 1e-9))
-    prepare_seconds, pass_seconds = _trial_gradient(config, parts, groups)
     # Tokens that an update computes, as a share of what it would if no group were flat.
     whole = _tokens(parts, groups, _all_moving(config, groups))
     moving = _tokens(parts, groups, make_batch(groups, objective, sampling.max_tokens))
     tokens = (whole if sampling.replace_flat else moving) * sampling.prompts / len(groups)
+    prepare_seconds, pass_seconds = _trial_gradient(config, parts, groups)
+    recording, replayed = parts.weights.policy.recording, 0.0
+    if recording:
+        replayed = min(1, recording.most_tokens / (whole * drawn / len(groups))) / objective.updates
+    passes = objective.iterations - _FORWARD_SHARE * replayed
     trained = sum(master.numel() for master in parts.optimizer.masters.values())
     step_seconds = (
         draw_seconds * drawn / len(groups)
-        + tokens * (prepare_seconds + pass_seconds * objective.iterations)
+        + tokens * (prepare_seconds + pass_seconds * passes)
         + _optimizer_seconds(config, trained, device) * objective.updates_per_step
     )
 
@@ -62,18 +65,17 @@ def estimate_cost(
     evaluations = 1 + -(-inputs.steps // every) if held_out else 0
     answers = held_out * (config.evaluation.samples + config.evaluation.greedy)
     evaluation_seconds = draw_seconds * answers / sum(len(group.completions) for group in groups)
-    if config.offline:  # a forward pass is about a third of a forward and a backward one
-        evaluation_seconds = held_out * whole / len(groups) * pass_seconds / 3
+    if config.offline:
+        evaluation_seconds = held_out * whole / len(groups) * pass_seconds * _FORWARD_SHARE
     judged = inputs.steps * drawn * sampling.group_size + evaluations * answers
-    peak, in_use = _memory(device)
     return Cost(
         steps=inputs.steps,
         step_seconds=step_seconds,
         evaluations=evaluations,
         evaluation_seconds=evaluation_seconds,
         seconds=inputs.steps * step_seconds + evaluations * evaluation_seconds,
-        peak_bytes=peak + trained * state_bytes(config.optimizer),
-        available_bytes=in_use + free_bytes(device),
+        peak_bytes=peak_bytes(device) + trained * state_bytes(config.optimizer),
+        available_bytes=held_bytes(device) + free_bytes(device),
         judge_calls=round(judged) * inputs.scorer.judges,
     )
 
@@ -81,7 +83,7 @@ def estimate_cost(
 def _trial_gradient(
     config: Config, parts: Parts, groups: Sequence[ScoredGroup]
 ) -> tuple[float, float]:
-    """Seconds per computed token: before a step's updates, and in one pass of them."""
+    """Seconds per computed token: before a step's updates, and in a pass that replays none."""
     sizes = [sum(len(each.ids) for each in group.completions) for group in groups]
     two_packs = 2 * parts.updater.gradient.sizing.budget([len(g.prompt.ids) for g in groups])
     count = next(
@@ -90,15 +92,18 @@ def _trial_gradient(
     tried = groups[: min(count or len(groups), config.sampling.prompts)]
     batch = _all_moving(config, tried)
     start = time.perf_counter()
-    known = parts.updater.gradient.prepare(batch)
+    gradient = parts.updater.gradient
+    known = gradient.prepare(batch)
+    if config.objective.beta:  # the reference's pass, which only the first step does without
+        gradient.logprobs(tried, [place for part in batch.parts for place in part])
     middle = time.perf_counter()
-    tokens = sum(
-        parts.updater.accumulate(batch, part, known)[0].get("computed_tokens", 0)
-        for part in batch.parts
-    )
+    sums = [parts.updater.accumulate(batch, part, known)[0] for part in batch.parts]
     end = time.perf_counter()
     parts.optimizer.clear()
-    return (middle - start) / tokens, (end - middle) / tokens
+    tokens, replayed = (
+        sum(each.get(name, 0) for each in sums) for name in ("computed_tokens", "replayed_tokens")
+    )
+    return (middle - start) / tokens, (end - middle) / (tokens - _FORWARD_SHARE * replayed)
 
 
 def _all_moving(config: Config, groups: Sequence[ScoredGroup]) -> Batch:
@@ -126,16 +131,3 @@ def _optimizer_seconds(config: Config, values: int, device: torch.device) -> flo
         algorithm.step()
         scratch[0, 0].item()
     return (time.perf_counter() - start) * values / _SCRATCH_VALUES
-
-
-def _memory(device: torch.device) -> tuple[int, int]:
-    """The most that this process has held so far, and what it holds."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device), torch.cuda.memory_reserved(device)
-    now = psutil.Process().memory_info()
-    if sys.platform == "win32":
-        return now.peak_wset, now.rss
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, now.rss

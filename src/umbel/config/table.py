@@ -1,5 +1,6 @@
 """What every table of a config has in common."""
 
+import operator
 import os
 from typing import Annotated, Any, ClassVar, Self
 
@@ -39,8 +40,15 @@ def _restored(value: Any) -> Any:
     return value
 
 
-def _each_restored(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {name: _restored(value) for name, value in keywords.items()}
+def _each_restored(value: Any) -> Any:
+    """At any depth. A container with nothing to restore stays the user's own object."""
+    if isinstance(value, dict):
+        new = {name: _each_restored(item) for name, item in value.items()}
+        return value if all(new[name] is item for name, item in value.items()) else new
+    if isinstance(value, list):
+        items = [_each_restored(item) for item in value]
+        return value if all(map(operator.is_, items, value)) else items
+    return _restored(value)
 
 
 Keywords = Annotated[dict[str, Any], AfterValidator(_each_restored)]

@@ -1,6 +1,7 @@
 """Choose the device and the compute dtype."""
 
 import gc
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -62,12 +63,35 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
+    # Less our own use: the container's count would include its reclaimable file cache.
+    return min(psutil.virtual_memory().available, total_bytes() - held_bytes(device))
+
+
+def total_bytes() -> int:
+    """The machine's main memory, or a container's share of it."""
+    total = psutil.virtual_memory().total
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
-            # Less our own use: the container's count would include its reclaimable file cache.
-            free = min(free, int(file.read_text()) - psutil.Process().memory_info().rss)
-    return free
+            total = min(total, int(file.read_text()))
+    return total
+
+
+def held_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    return psutil.Process().memory_info().rss
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most that this process has held so far."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def is_out_of_memory(error: BaseException) -> bool:

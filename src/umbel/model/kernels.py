@@ -1,7 +1,8 @@
 """Attention that also returns its log-sum-exp: the one device-specific piece of the fast path.
 
 Shapes throughout: query [batch, heads, queries, width], key and value [batch, heads, keys, width],
-log-sum-exp [batch, heads, queries] in fp32. A mask is added to the scores.
+log-sum-exp [batch, heads, queries] in fp32. A mask is added to the scores. Going forward, key and
+value may have fewer heads, each read by a run of the query's.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 _SCORES_AT_ONCE = 2**24  # bounds the memory of the portable kernels
+_FLASH_SHARES_HEADS = torch.__version__ >= "2.9"
 
 
 def attend(
@@ -22,7 +24,9 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The attention's output and log-sum-exp."""
     if _flash_applies(query, key, value):
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        if not _FLASH_SHARES_HEADS:
+            key, value = repeat_heads(key, query), repeat_heads(value, query)
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
             *map(_dense_rows, (query, key, value)), 0.0, causal, attn_mask=mask, scale=scale
         )
     return portable_attend(query, key, value, scale, causal, mask)
@@ -55,10 +59,16 @@ def merge(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     output, logsumexp = parts[0]
     output = output.float()
     for other, other_logsumexp in parts[1:]:
-        share = torch.sigmoid(other_logsumexp - logsumexp)
-        output = torch.lerp(output, other.float(), share[..., None])
+        share = (other_logsumexp - logsumexp).sigmoid_()
+        output = torch.lerp(output, other.float(), share.unsqueeze(-1))
         logsumexp = torch.logaddexp(logsumexp, other_logsumexp)
     return output, logsumexp
+
+
+def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
+    """Keys or values with one head per query head."""
+    repeats = query.shape[1] // tensor.shape[1]
+    return tensor if repeats == 1 else tensor.repeat_interleave(repeats, dim=1)
 
 
 def portable_attend(
@@ -73,7 +83,7 @@ def portable_attend(
     for _, scores in _score_blocks(query, key, scale, causal):
         scores = scores if mask is None else scores + mask
         sums.append(scores.logsumexp(-1))
-        outputs.append(scores.softmax(-1) @ value.float())
+        outputs.append(_by_shared_head(scores.softmax(-1), value.float()))
     return torch.cat(outputs, 2).to(query.dtype), torch.cat(sums, 2)
 
 
@@ -102,14 +112,20 @@ def portable_attend_backward(
 def _score_blocks(
     query: Tensor, key: Tensor, scale: float, causal: bool
 ) -> Iterator[tuple[slice, Tensor]]:
-    size = max(1, _SCORES_AT_ONCE // key.shape[:3].numel())
+    size = max(1, _SCORES_AT_ONCE // (query.shape[:2].numel() * key.shape[2]))
     for start in range(0, query.shape[2], size):
         rows = slice(start, start + size)
-        scores = query[:, :, rows].float() @ key.float().mT * scale
+        scores = _by_shared_head(query[:, :, rows].float(), key.float().mT) * scale
         if causal:
             future = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device)
             scores = scores.masked_fill(future.triu(start + 1), -torch.inf)
         yield rows, scores
+
+
+def _by_shared_head(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, without a copy of `right` for each head that shares one of its own."""
+    product = left.reshape(*right.shape[:2], -1, left.shape[3]) @ right
+    return product.view(*left.shape[:3], -1)
 
 
 def has_cpu_flash() -> bool:

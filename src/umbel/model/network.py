@@ -8,6 +8,7 @@ from torch import Tensor
 
 from umbel.model.forwards import evaluating
 from umbel.model.lora_products import fused_loras
+from umbel.model.norms import fused_norms
 from umbel.model.quantizing import exact_quantized_layers
 
 
@@ -52,6 +53,6 @@ class Network:
     def computing(self) -> Iterator[None]:
         """Within this the model is one function, for the sampler and the trainer alike."""
         with ExitStack() as stack:
-            for change in (evaluating, exact_quantized_layers, fused_loras):
+            for change in (evaluating, exact_quantized_layers, fused_loras, fused_norms):
                 stack.enter_context(change(self.model))
             yield

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import count, groupby
 
 import torch
 from torch import Tensor
@@ -40,8 +40,10 @@ class Pack:
         inputs: dict[str, Tensor],  # for the model, each [rows, width]
         sources: list[int],  # per completion token, the flat position that predicts it
         tree: Tree | None,
+        owners: Sequence[int] = (),  # per token of a tree, the number of a member that has it
     ) -> None:
-        self.members, self.inputs, self.tree = members, inputs, tree
+        self.members, self.inputs, self.tree, self.owners = members, inputs, tree, owners
+        self.replays = False  # whether its gradient comes from the sampler's forward pass
         self.sources = torch.tensor(sources)
         self.target_ids = torch.tensor([i for member in members for i in member.completion_ids])
 
@@ -80,6 +82,8 @@ def tree_pack(members: Sequence[Member]) -> Pack:
     root = shared_length([group[0].prompt_ids for group in groups])
     ids, positions = list(members[0].prompt_ids[:root]), list(range(root))
     segments, sources = [Segment(0, root, _tree_tokens(members))], []
+    owners: list[int] = []
+    numbers = count()
     for group in groups:
         prompt_ids = group[0].prompt_ids
         start = len(ids)
@@ -93,8 +97,9 @@ def tree_pack(members: Sequence[Member]) -> Pack:
             positions += range(len(prompt_ids), member.length - 1)
             segments.append(Segment(start, len(ids), len(ids)))
             sources += [prompt_end - 1, *range(start, len(ids))]
+            owners += [next(numbers)] * (len(ids) - len(owners))
     inputs = {"input_ids": torch.tensor([ids]), "position_ids": torch.tensor([positions])}
-    return Pack(members, inputs, sources, Tree(segments))
+    return Pack(members, inputs, sources, Tree(segments), owners)
 
 
 def padded_packs(members: Sequence[Member], budget: int) -> Iterator[Pack]:

@@ -1,8 +1,8 @@
 """The model as a function from a pack to log-probs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from umbel.model.forwards import forwards_replaced
 from umbel.model.head import Head
 from umbel.model.limits import Limit, length_limit
 from umbel.model.packing import Member, Pack, padded_packs, tree_packs
+from umbel.model.recording import Recording
+from umbel.model.replay import Replay
+from umbel.model.wiring import Wiring, find_wiring
 
 _SMALL_PACK_TOKENS = 512
 
@@ -28,7 +31,14 @@ class Policy(nn.Module):
         self.fast = False  # until `paths.choose_path` has compared it with the model's own forward
         self.limit: Limit = length_limit(model.config)
         self.layers = _layers(model)
+        self.recording: Recording | None = None  # of the sampler's passes, where that is in use
         self._configs = attention_configs(model)
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        """Only a CPU's fast paths use it."""
+        on_cpu = self.model.device.type == "cpu"
+        return find_wiring(self.model, self.layers) if on_cpu else Wiring({}, {}, [])
 
     def for_model(self, twin: Any) -> "Policy":
         """One that takes the same path, for a copy of the model."""
@@ -56,11 +66,7 @@ class Policy(nn.Module):
         entropy at each of them under those: [2, tokens]."""
         device = self.model.device
         inputs = {name: tensor.to(device) for name, tensor in pack.inputs.items()}
-        recomputed = {
-            layer: partial(self._checkpointed, layer.forward, pack.tree)
-            for layer in (self.layers if checkpointing else ())
-        }
-        with forwards_replaced(recomputed):
+        with forwards_replaced(self._layer_forwards(pack, checkpointing)):
             hidden = self.hidden_states(inputs, pack.tree)  # [rows, width, hidden]
         hidden = hidden.flatten(0, 1).index_select(0, pack.sources.to(device))
         return self.head.logprobs(
@@ -79,12 +85,29 @@ class Policy(nn.Module):
             return self.model(**inputs, use_cache=False, umbel_layout=layout).logits
 
     def packs(self, members: Sequence[Member], budget: int) -> Iterator[Pack]:
-        """`members` cut into forward passes, each on the path that is exact for its length."""
+        """`members` cut into forward passes, each on the path that is exact for its length.
+        Those that can be replayed come first."""
         within = [member for member in members if member.length <= self.limit.tokens]
         beyond = [member for member in members if member.length > self.limit.tokens]
+        recorded = {each for each in within if self.recording and self.recording.holds(each)}
+        for pack in tree_packs([each for each in within if each in recorded], budget):
+            pack.replays = True
+            yield pack
+        within = [member for member in within if member not in recorded]
         yield from (tree_packs if self.fast else padded_packs)(within, budget)
         # Apart even on the plain path: past a RoPE threshold, one long row changes its whole batch.
         yield from padded_packs(beyond, budget)
+
+    def _layer_forwards(
+        self, pack: Pack, checkpointing: bool
+    ) -> Mapping[nn.Module, Callable[..., Any]]:
+        if pack.replays and self.recording and torch.is_grad_enabled():
+            attention = partial(self._attention, pack.tree)
+            return Replay(self.model, self.recording, pack, attention).forwards()
+        return {
+            layer: partial(self._checkpointed, layer.forward, pack.tree)
+            for layer in (self.layers if checkpointing else ())
+        }
 
     def _attention(self, layout: Layout | None) -> AbstractContextManager[None]:
         return nullcontext() if layout is None else umbel_attention(self._configs)

@@ -18,6 +18,12 @@ class Reference:
         self.has_moved = False  # from the weights that the model was loaded with
         self.values = {name: parameter.detach().clone() for name, parameter in trained.items()}
 
+    def is_the_policy(self) -> bool:
+        """Whether the two are equal, as before the first update. A shard cannot tell."""
+        return not self._in_place and all(
+            torch.equal(parameter, self.values[name]) for name, parameter in self._trained.items()
+        )
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Within this the model is the reference."""

@@ -1,7 +1,8 @@
 """Faster matrix products for decoding on a CPU, from weights that oneDNN has laid out anew."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,29 +10,28 @@ from torch import Tensor, nn
 
 from umbel.model.forwards import forwards_replaced
 from umbel.model.hardware import has_native_bfloat16, onednn_enabled
-from umbel.model.lora_products import plain_loras
+from umbel.model.lora_products import PlainLora, plain_loras
+from umbel.model.wiring import Wiring, linear_products
 
 _MOST_ROWS = 128  # with more, the ordinary product is as fast
 
 
-def repacked_linears(model: Any, rows: int) -> AbstractContextManager[None]:
+def repacked_linears(model: Any, wiring: Wiring, rows: int) -> AbstractContextManager[None]:
     """Within this, linear layers use a copy of today's weights, laid out for `rows` at a time."""
     if not _available(model):
         return forwards_replaced({})
-    # Merged in bf16, a young adapter would round away, and the sampler not follow the trainer.
-    loras = list(plain_loras(model)) if model.dtype == torch.float32 else []
-    forwards = {
-        lora.layer: _repacked(lora.layer, lora.merged_weight(), lora.base.bias, rows)
-        for lora in loras
-    }
-    merged = {part for lora in loras for part in lora.layer.modules()}
-    for module in model.modules():
-        if (
-            type(module) is nn.Linear
-            and module.weight.dtype == model.dtype
-            and module not in merged
-        ):
-            forwards[module] = _repacked(module, module.weight, module.bias, rows)
+    loras = {lora.layer: lora for lora in plain_loras(model)}
+    products, siblings = linear_products(model), wiring.siblings
+    if model.dtype != torch.float32:
+        # Merged in bf16, a young adapter would round away, and the sampler not follow the trainer.
+        products = [loras[each].base if each in loras else each for each in products]
+        siblings = [each for each in siblings if not loras.keys() & each]
+    joined = {module for each in siblings for module in each}
+    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    for modules in (*siblings, *([each] for each in products if each not in joined)):
+        product = _Product([loras.get(module, module) for module in modules], rows)
+        for number, module in enumerate(modules):
+            forwards[module] = partial(product.output, number, module.forward)
     return forwards_replaced(forwards)
 
 
@@ -48,16 +48,36 @@ def _available(model: Any) -> bool:
     )
 
 
-def _repacked(
-    layer: nn.Module, weight: Tensor, bias: Tensor | None, rows: int
-) -> Callable[[Tensor], Tensor]:
-    ordinary = layer.forward
-    weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
-    product = torch.ops.mkldnn._linear_pointwise.default
+class _Product:
+    """One product for layers that read the same input. The first to be called computes it."""
 
-    def forward(inputs: Tensor) -> Tensor:
-        if 0 < inputs.numel() <= _MOST_ROWS * inputs.shape[-1]:
-            return product(inputs, weight, bias, "none", [], "")
-        return ordinary(inputs)
+    def __init__(self, layers: Sequence[Any], rows: int) -> None:
+        weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
+        self._widths = [len(weight) for weight in weights]
+        self._bias = None
+        if any(bias is not None for bias in biases):
+            pairs = zip(weights, biases, strict=True)
+            self._bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0].detach()
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+        self._multiply = torch.ops.mkldnn._linear_pointwise.default
+        self._most_values = _MOST_ROWS * weight.shape[1]
+        self._inputs: Tensor | None = None
+        self._waiting: dict[int, Tensor] = {}  # outputs for `_inputs` that were not yet asked for
 
-    return forward
+    def output(self, number: int, ordinary: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or number not in self._waiting:
+            if not 0 < inputs.numel() <= self._most_values:
+                return ordinary(inputs)
+            output = self._multiply(inputs, self._weight, self._bias, "none", [], "")
+            if len(self._widths) == 1:
+                return output
+            self._inputs = inputs
+            self._waiting = dict(enumerate(output.split_with_sizes(self._widths, -1)))
+        return self._waiting.pop(number)
+
+
+def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
+    if isinstance(layer, PlainLora):
+        return layer.merged_weight(), layer.base.bias
+    return layer.weight, layer.bias

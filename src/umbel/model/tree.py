@@ -59,7 +59,6 @@ class Tree:
         if plan := self.plan(query, value):
             found = plan.attend(_by_token(query), _by_token(key), _by_token(value), scale)
             return found[0].transpose(0, 1)[None], found[1][None]
-        key, value = repeat_heads(key, query), repeat_heads(value, query)
         output = _token_major((*query.shape[:3], value.shape[3]), query)
         logsumexp = _token_major(query.shape[:3], query)
         for tokens, count in self.causal_parts:
@@ -94,7 +93,8 @@ class _TreeAttention(torch.autograd.Function):
             tensors = map(_by_token, (grad, query, key, value, output))
             grads = plan.attend_backward(*tensors, logsumexp[0], ctx.scale)
             return *(each.transpose(0, 1)[None].to(query.dtype) for each in grads), None, None
-        inputs = query, repeat_heads(key, query), repeat_heads(value, query)
+        # With shared heads the CPU's kernel would have too few tasks for its threads.
+        inputs = query, kernels.repeat_heads(key, query), kernels.repeat_heads(value, query)
         sums = [_token_major(each.shape, each) for each in inputs]
         for tokens, count in ctx.tree.causal_parts:
             g, q, k, v, o, lse = (
@@ -118,12 +118,6 @@ class _TreeAttention(torch.autograd.Function):
                 total[:, :, tokens] += share
         grad_key, grad_value = (each.unflatten(1, (key.shape[1], -1)).sum(2) for each in sums[1:])
         return *(each.to(query.dtype) for each in (sums[0], grad_key, grad_value)), None, None
-
-
-def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
-    """Keys or values with one head per query head."""
-    repeats = query.shape[1] // tensor.shape[1]
-    return tensor if repeats == 1 else tensor.repeat_interleave(repeats, dim=1)
 
 
 def _by_token(tensor: Tensor) -> Tensor:

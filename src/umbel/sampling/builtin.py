@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,13 +12,16 @@ from umbel.config.schema import SamplingConfig
 from umbel.groups import Group
 from umbel.model.packing import Ids, shared_length
 from umbel.model.policy import Policy
+from umbel.model.recording import Recording
 from umbel.model.repacking import repacked_linears
 from umbel.sampling.cache import Branches, DecodeLayout, Leaves
 from umbel.sampling.drafts import Burst, Draft, Drafts
 from umbel.sampling.engine import Request
-from umbel.sampling.prefill import Layers, prefill
+from umbel.sampling.prefill import Layers, joined, prefill
+from umbel.sampling.slots import ROOT, Slots
 
 _PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
+_SHORT_ROOT = 128  # tokens that cost less to copy into each branch than to attend to apart
 
 
 def burst_tokens(device: torch.device) -> int:
@@ -30,24 +35,44 @@ class BuiltinEngine:
 
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
         drafts = Drafts(requests, settings, self._tokenizer, self._end_ids)
-        rows, device = min(self._rows, len(drafts.all)), self._policy.model.device
-        with torch.no_grad(), repacked_linears(self._policy.model, rows):
-            batch = _Batch(self._policy, drafts.all, rows, settings.max_tokens)
+        policy, rows = self._policy, min(self._rows, len(drafts.all))
+        device, recording = policy.model.device, self._recording(requests, settings)
+        slots = Slots(recording, drafts.all)
+        with (
+            torch.inference_mode(),
+            repacked_linears(policy.model, policy.wiring, rows),
+            recording.listening() if recording else nullcontext(),
+        ):
+            batch = _Batch(policy, drafts.all, rows, settings.max_tokens, slots)
             while batch.refill():
                 burst = drafts.burst(batch.active, burst_tokens(device), device)
                 batch.decode(burst)
                 drafts.take(burst)
+        slots.finish()
         return drafts.groups()
+
+    def _recording(self, requests: Sequence[Request], settings: SamplingConfig) -> Recording | None:
+        recording = self._policy.recording if requests[0].trains else None
+        if recording:
+            prompts = [request.prompt.ids for request in requests]
+            prompt_tokens = sum(map(len, prompts)) - shared_length(prompts) * (len(prompts) - 1)
+            recording.open(prompt_tokens + sum(r.count for r in requests) * settings.max_tokens)
+        return recording
 
 
 class _Batch:
     """The rows being decoded. A prompt's last token is each of its rows' first input."""
 
-    def __init__(self, policy: Policy, drafts: list[Draft], rows: int, max_tokens: int) -> None:
+    def __init__(
+        self, policy: Policy, drafts: list[Draft], rows: int, max_tokens: int, slots: Slots
+    ) -> None:
         self.active: list[Draft] = []
-        self._policy, self._waiting, self._rows = policy, deque(drafts), rows
+        self._policy, self._waiting, self._rows, self._slots = policy, deque(drafts), rows, slots
         self._root_length = shared_length([draft.prompt_ids[:-1] for draft in drafts])
-        (self._root,) = prefill(policy, [drafts[0].prompt_ids[: self._root_length]], [])
+        root = drafts[0].prompt_ids[: self._root_length]
+        slots.before_prefill({ROOT: root})
+        (self._root,) = prefill(policy, [root], [])
+        self._root_apart = self._root if len(root) > _SHORT_ROOT else []
         self._branches, self._leaves = Branches(), Leaves(rows, max_tokens)
 
     def refill(self) -> bool:
@@ -62,7 +87,7 @@ class _Batch:
                 for draft in self.active
                 if draft.request_number not in self._branches
             }
-            prefilled = dict(zip(new, self._prefill(list(new.values())), strict=True))
+            prefilled = dict(zip(new, self._prefill(new), strict=True))
             self._branches.arrange([draft.request_number for draft in self.active], prefilled)
         return bool(self.active)
 
@@ -74,8 +99,9 @@ class _Batch:
         self._leaves.begin_burst([len(draft.ids) for draft in self.active], device)
         for offset in range(burst.length):
             self._leaves.begin_token()
+            self._slots.before_token(self.active)
             inputs = {"input_ids": burst.last_ids[:, None], "position_ids": position_ids + offset}
-            layout = DecodeLayout(self._root, self._branches, self._leaves)
+            layout = DecodeLayout(self._root_apart, self._branches, self._leaves)
             burst.choose(self._policy.logits(inputs, layout)[:, 0])
 
     def _drop_finished(self) -> None:
@@ -89,7 +115,10 @@ class _Batch:
             self.active[gap] = self.active[mover]
         del self.active[len(live) :]
 
-    def _prefill(self, branches: list[Ids]) -> Iterator[Layers]:
-        together = max(1, _PREFILL_TOKENS // max([1, *map(len, branches)]))
+    def _prefill(self, branches: dict[int, Ids]) -> Iterator[Layers]:
+        together = max(1, _PREFILL_TOKENS // max([1, *map(len, branches.values())]))
         for start in range(0, len(branches), together):
-            yield from prefill(self._policy, branches[start : start + together], self._root)
+            some = dict(islice(branches.items(), start, start + together))
+            self._slots.before_prefill(some)
+            for layers in prefill(self._policy, list(some.values()), self._root):
+                yield layers if self._root_apart else joined(self._root, layers)

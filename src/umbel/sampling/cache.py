@@ -39,6 +39,7 @@ class Branches:
             seat_of_row.append(next_seat[prompt])
             row_of_seat[next_seat[prompt]] = row
             next_seat[prompt] += 1
+        self._is_seated = row_of_seat == list(range(len(prompt_of_row)))
         self._seat_of_row = torch.tensor(seat_of_row, device=key.device)
         self._row_of_seat = torch.tensor(row_of_seat, device=key.device)
         lengths = list(self._lengths.values())
@@ -47,9 +48,13 @@ class Branches:
         self._mask = None if is_even else _mask(on_device, max(lengths), key)
 
     def attend(self, layer: int, query: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        if self._is_seated:
+            return _attend_together(query, *self.layers[layer], scale, self._mask)
         seated = query.index_select(0, self._row_of_seat)
         found = _attend_together(seated, *self.layers[layer], scale, self._mask)
-        return found[0].index_select(0, self._seat_of_row), found[1][self._seat_of_row]
+        return found[0].index_select(0, self._seat_of_row), found[1].index_select(
+            0, self._seat_of_row
+        )
 
     def _branch(self, prompt: int) -> Layers:
         row, length = list(self._lengths).index(prompt), self._lengths[prompt]
@@ -86,7 +91,6 @@ class Leaves:
         """`lengths` counts the tokens that each row holds."""
         self._longest, self._is_even = max(lengths), min(lengths) == max(lengths)
         self._places = torch.tensor(lengths, device=device) - 1  # of each row's newest token
-        self._row_numbers = torch.arange(len(lengths), device=device)
 
     def begin_token(self) -> None:
         self._longest, self._places = self._longest + 1, self._places + 1
@@ -96,11 +100,15 @@ class Leaves:
     ) -> tuple[Tensor, Tensor]:
         if layer == 0:
             self._mask = None if self._is_even else _mask(self._places + 1, self._longest, key)
-        keys, values = self._with_room(layer, key, value)
-        keys[self._row_numbers, :, self._places] = key[:, :, 0]
-        values[self._row_numbers, :, self._places] = value[:, :, 0]
-        used = slice(len(key)), slice(None), slice(self._longest)
-        return kernels.attend(query, keys[used], values[used], scale, mask=self._mask)
+            self._indices: dict[torch.Size, Tensor] = {}
+        used = []
+        for held, new in zip(self._with_room(layer, key, value), (key, value), strict=True):
+            if new.shape not in self._indices:
+                self._indices[new.shape] = self._places.view(-1, 1, 1, 1).expand(new.shape)
+            held.scatter_(2, self._indices[new.shape], new)
+            rows, heads, _, width = new.shape
+            used.append(held.as_strided((rows, heads, self._longest, width), held.stride()))
+        return kernels.attend(query, used[0], used[1], scale, mask=self._mask)
 
     def _with_room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer == len(self._layers):
@@ -138,16 +146,15 @@ class DecodeLayout:
 def _attend_together(
     query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Runs of rows share a row of `key`, and read it in one matrix product."""
-    sharers = len(query) // len(key)
-
-    def by_row(found: Tensor) -> Tensor:
-        return found.unflatten(2, (sharers, -1)).transpose(1, 2).flatten(0, 1)
-
-    # -> [rows of key, key heads, sharers x heads per key head, width]
-    together = query.unflatten(0, (len(key), sharers)).transpose(1, 2).flatten(2, 3)
+    """Runs of rows share a row of `key`, and read it together. Nothing is copied."""
+    rows, key_heads, sharers, width = query.shape
+    # -> [rows of key, heads, rows in a run, width]
+    together = query.reshape(key.shape[0], -1, key_heads * sharers, width).transpose(1, 2)
     output, logsumexp = kernels.attend(together, key, value, scale, mask=mask)
-    return by_row(output), by_row(logsumexp)
+    return (
+        output.transpose(1, 2).reshape(rows, key_heads, sharers, -1),
+        logsumexp.transpose(1, 2).reshape(rows, key_heads, sharers),
+    )
 
 
 def _mask(lengths: Tensor, longest: int, like: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ class Request:
     # With a completion's index, this decides its random numbers. `None` takes the likeliest token.
     key: tuple[int, ...] | None
     greedy: int = 0  # how many of the completions, the last ones, take the likeliest token anyway
+    trains: bool = False  # whether an update on the completions follows, at the same weights
 
 
 class Engine(Protocol):

@@ -75,7 +75,7 @@ class OnlineSource(_FromPrompts):
         sampling, skipped = self._config.sampling, self._prompts.skipped
         key = self._config.seed, Stream.TRAINING, state.global_step + 1
         requests = [
-            Request(prompt, sampling.group_size, (*key, number))
+            Request(prompt, sampling.group_size, (*key, number), trains=True)
             for number, prompt in enumerate(self._prompts.take(count), first_number)
         ]
         start = time.perf_counter()

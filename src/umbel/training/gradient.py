@@ -49,9 +49,11 @@ class Gradient:
         def compute() -> None:
             for part in batch.parts[1:]:
                 known.old |= self._own_logprobs(batch.groups, part)
-            if self._reference:
+            if self._reference and self._reference.is_the_policy():
+                known.reference = known.old  # so that the KL is exactly zero, and costs no pass
+            elif self._reference:
                 with self._reference.applied():
-                    for part in batch.parts:  # in the policy's packs, so that both round alike
+                    for part in batch.parts:
                         known.reference |= self._own_logprobs(batch.groups, part)
 
         self._weights.compute(compute)
@@ -75,6 +77,8 @@ class Gradient:
         listwise = self._objective.surrogate == "listwise"
         elsewhere = self._unrecorded(_with_split_groups(packs)) if listwise else {}
         for pack in self._weights.in_step(packs):
+            if self._policy.recording and not pack.replays:
+                self._policy.recording.clear()  # its memory serves the packs that are left
             with torch.enable_grad():
                 if not pack.members:  # it only keeps step with the other processes
                     (0 * self._policy(pack).sum()).backward()
@@ -84,6 +88,7 @@ class Gradient:
             for name, value in logged.items():
                 sums[name] += value
             sums["computed_tokens"] += pack.tokens
+            sums["replayed_tokens"] += pack.tokens * pack.replays
         return {name: float(value) for name, value in sums.items()}
 
     def _loss(

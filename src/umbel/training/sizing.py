@@ -6,11 +6,22 @@ from typing import Any, TypeVar
 from umbel.config.training import MemoryConfig
 from umbel.distributed.replicas import Replicas
 from umbel.errors import TrainingError
-from umbel.model.hardware import free_bytes, is_out_of_memory, release_memory
+from umbel.model.hardware import free_bytes, is_out_of_memory, release_memory, total_bytes
 from umbel.model.packing import Member, Pack
+from umbel.model.replay import ReplayError
 
 Result = TypeVar("Result")
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32768  # off a CPU. Below the first, layers are recomputed
+_MOST_RECORDED_BYTES = 3.5e9
+
+
+def recording_bytes(config: MemoryConfig, processes: int) -> float:
+    """For each of a machine's `processes`. It changes the rounding, so free memory has no say."""
+    if config.replay_gigabytes is not None:
+        return config.replay_gigabytes * 1e9
+    if config.pack_tokens or config.gradient_checkpointing is True:  # memory is short
+        return 0
+    return min(_MOST_RECORDED_BYTES, total_bytes() / 6 / processes)
 
 
 class Sizing:
@@ -47,6 +58,13 @@ class Sizing:
         while True:
             try:
                 return attempt()
+            except ReplayError as error:
+                self._policy.recording = None
+                self._warn(
+                    f"Going on without replaying the sampler's forward pass, as {error}. Does a "
+                    "reward or a listener change the model? The gradient is not affected."
+                )
+                continue
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -57,6 +75,10 @@ class Sizing:
                 )
             release_memory()  # out here, where the traceback no longer holds the activations
             self._shrink()
+
+    def forget_recording(self) -> None:
+        if self._policy.recording:
+            self._policy.recording.clear()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -84,7 +106,10 @@ class Sizing:
         return 1 << min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS).bit_length() - 1
 
     def _shrink(self) -> None:
-        if self._largest and len(self._largest.members) > 1:
+        if self._policy.recording and self._largest and self._largest.replays:
+            self._policy.recording = None
+            self._warn("Out of memory. Going on without replaying the sampler's forward pass.")
+        elif self._largest and len(self._largest.members) > 1:
             self._most_tokens = self._largest.tokens // 2
             self._warn(f"Out of memory. Going on with packs of {self._most_tokens:,} tokens.")
         elif not self._always_checkpointing and self._config.gradient_checkpointing is not True:

@@ -48,6 +48,7 @@ class Updater:
             for part in batch.parts * objective.iterations:
                 sums, norm = self.accumulate(batch, part, known)
                 sums |= {"grad_norm": norm.item(), "learning_rate": self._optimizer.learning_rate}
+                self.gradient.sizing.forget_recording()
                 for name, value in sums.items():
                     totals[name] += value
                 if norm.isfinite():
@@ -59,6 +60,7 @@ class Updater:
                     self._skip()
         finally:
             self._optimizer.clear()
+            self.gradient.sizing.forget_recording()
         before_moving()  # even if every update was skipped, the step is now as good as done
         if self.reference and objective.sync_every and step % objective.sync_every == 0:
             self.reference.move_toward(self._optimizer.named, objective.sync_alpha)
@@ -68,8 +70,11 @@ class Updater:
         self, batch: Batch, part: Sequence[Place], known: Known
     ) -> tuple[dict[str, float], Tensor]:
         """Leave the gradient of `part` on the master weights. Returns logged sums and its norm."""
+        before = set(known.old)
 
         def attempt() -> dict[str, float]:
+            for place in known.old.keys() - before:  # from an attempt that was given up
+                del known.old[place]
             with self._optimizer.accumulating():
                 return self.gradient.add(batch, part, known, self._loss_scale)
 
@@ -95,7 +100,7 @@ class Updater:
         objective = self._objective
         updates, tokens = objective.updates_per_step, batch.tokens * objective.iterations
         metrics = {name: totals[name] / updates for name in ("loss", "grad_norm", "learning_rate")}
-        metrics["computed_tokens"] = int(totals["computed_tokens"])
+        metrics |= {name: int(totals[name]) for name in ("computed_tokens", "replayed_tokens")}
         if objective.beta:
             metrics["kl"] = totals["kl"] / tokens
         if updates > 1 and objective.surrogate in ("clipped", "cispo"):

@@ -1,12 +1,10 @@
 """What the built-ins share: TRL's calling convention, and checked options."""
 
 import functools
-import importlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from types import ModuleType
 from typing import Any, ParamSpec
 
 from pydantic import ValidationError, validate_call
@@ -133,16 +131,6 @@ def checked_options(factory: Callable[Options, Builtin]) -> Callable[Options, Bu
             ) from None
 
     return make
-
-
-def import_extra(module: str, reward: str, packages: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(
-            f"the {reward} reward needs {module}, which did not import ({error}). "
-            f"Run: pip install {packages}"
-        ) from None
 
 
 def text_of(value: str | Messages) -> str:

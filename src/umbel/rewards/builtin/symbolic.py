@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
+from umbel.importing import import_extra
 from umbel.rewards.builtin.answers import after_reasoning, braced, marked_answer, without_echo
 from umbel.rewards.builtin.base import (
     Builtin,
@@ -17,7 +18,6 @@ from umbel.rewards.builtin.base import (
     UnusableGold,
     checked_options,
     each,
-    import_extra,
 )
 from umbel.rewards.builtin.numbers import ends_in_guesses
 from umbel.worker import Worker, WorkerDied
@@ -29,7 +29,7 @@ _ONE_AT_A_TIME = threading.Lock()
 def math(column: str = "answer", timeout_seconds: PositiveFloat = 5) -> Builtin:
     """1 if the final answer is mathematically equal to the gold one, else 0."""
     if not find_spec("math_verify"):  # only the worker pays for importing it
-        import_extra("math_verify", "math", "math-verify")
+        import_extra("math_verify", "the math reward", "math-verify")
 
     def score(case: Case) -> float:
         value = case.row[column]
@@ -72,7 +72,7 @@ def _worker() -> Worker:
 
 
 def _make_checker() -> Callable[[str, str], bool | None]:
-    math_verify = import_extra("math_verify", "math", "math-verify")
+    math_verify = import_extra("math_verify", "the math reward", "math-verify")
     logging.disable()  # it warns that its own time limits, which signals enforce, are off
 
     @lru_cache(1024)

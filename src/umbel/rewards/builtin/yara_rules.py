@@ -4,6 +4,7 @@ from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
+from umbel.importing import import_extra
 from umbel.rewards.builtin.answers import after_reasoning
 from umbel.rewards.builtin.base import (
     Builtin,
@@ -11,7 +12,6 @@ from umbel.rewards.builtin.base import (
     UnusableGold,
     checked_options,
     each,
-    import_extra,
 )
 from umbel.rewards.builtin.yara_samples import HARMLESS, candidates
 from umbel.rewards.builtin.yara_syntax import first_rule, sections
@@ -103,5 +103,5 @@ def _files(value: Any) -> list[bytes]:
 
 
 def _yara_x() -> Any:
-    import_extra("rstr", "yara", "yara-x rstr")
-    return import_extra("yara_x", "yara", "yara-x rstr")
+    import_extra("rstr", "the yara reward", "yara-x rstr")
+    return import_extra("yara_x", "the yara reward", "yara-x rstr")

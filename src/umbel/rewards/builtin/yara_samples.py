@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Iterator
 
-from umbel.rewards.builtin.base import import_extra
+from umbel.importing import import_extra
 from umbel.rewards.builtin.yara_syntax import Pattern, patterns
 
 HARMLESS = (
@@ -43,7 +43,7 @@ def _example(pattern: Pattern) -> bytes | None:
     if body.startswith('"'):
         example = codecs.decode(body[1:-1].encode(), "unicode_escape").encode("latin-1")
     else:
-        rstr = import_extra("rstr", "yara", "yara-x rstr")
+        rstr = import_extra("rstr", "the yara reward", "yara-x rstr")
         try:
             text = rstr.Xeger(random.Random(0)).xeger(body[1 : body.rindex("/")])
         except (re.error, KeyError, ValueError):  # YARA's syntax is not quite Python's

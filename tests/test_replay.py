@@ -1,0 +1,158 @@
+"""Updates that replay the sampler's forward pass, against the model's own gradient."""
+
+import pytest
+import torch
+
+import umbel
+from tests.test_gradients import assert_same_gradient, make_updater, obvious_gradient
+from tests.test_sampling import PROMPTS, ending_often
+from tests.tiny import ARCHITECTURES, make_model, make_policy, make_prompt, make_tokenizer
+from umbel.config.schema import MemoryConfig, ObjectiveConfig, SamplingConfig
+from umbel.config.training import LoraConfig
+from umbel.groups import ScoredGroup
+from umbel.model.lora import adapter_settings
+from umbel.model.network import Network
+from umbel.objective.batch import make_batch
+from umbel.paths import start_recording
+from umbel.sampling.engine import Request
+from umbel.training import sizing
+
+FAST = [name for name, (_, _, path) in ARCHITECTURES.items() if path == "fast"]
+
+
+def recorded_groups(model, prompts=PROMPTS, rows=7, tokens=1e6, trains=True):
+    policy, path = make_policy(model, rows)
+    assert start_recording(policy, make_tokenizer(), 0) is None
+    policy.recording.most_tokens = tokens
+    requests = [Request(make_prompt(p), 3, (0, n), trains=trains) for n, p in enumerate(prompts)]
+    groups = path.engine.sample(requests, SamplingConfig(max_tokens=8))
+    scores = 0.0, 1.0, 0.3
+    return policy, [ScoredGroup(g.prompt, g.completions, scores, scores, {}) for g in groups]
+
+
+def gradient_and_share(policy, groups, warn=pytest.fail, **memory):
+    """With the share of tokens that were replayed."""
+    updater, optimizer = make_updater(policy, warn=warn, **memory)
+    batch = make_batch(groups, ObjectiveConfig(), 8)
+    sums, _ = updater.accumulate(batch, batch.parts[0], updater.gradient.prepare(batch))
+    gradient = {name: master.grad.clone() for name, master in optimizer.named.items()}
+    return gradient, sums["replayed_tokens"] / sums["computed_tokens"]
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_replayed_gradient_is_the_models_own(name):
+    model = ending_often(make_model(name))
+    policy, groups = recorded_groups(model, [p for p in PROMPTS if len(p) < 16])
+    for budget in (1, 25, 1000):
+        found, share = gradient_and_share(policy, groups, pack_tokens=budget)
+        assert share == 1
+        assert_same_gradient(found, obvious_gradient(model, groups))
+
+
+@pytest.mark.parametrize("rows", [2, 64])
+@pytest.mark.parametrize("tokens", [0, 3, 20, 45, 90])
+def test_completions_that_find_no_room_are_computed_as_usual(rows, tokens):
+    model = ending_often(make_model())
+    policy, groups = recorded_groups(model, rows=rows, tokens=tokens)
+    found, share = gradient_and_share(policy, groups)
+    assert share == 0 if tokens < 5 else 0 < share < 1
+    assert_same_gradient(found, obvious_gradient(model, groups))
+
+
+@pytest.mark.parametrize("prompts", [[(5,)], [(5,), (6, 7)], [(*range(3, 140), n) for n in (7, 8)]])
+def test_no_root_and_a_long_one_are_replayed(prompts):
+    policy, groups = recorded_groups(model := make_model(), prompts)
+    found, share = gradient_and_share(policy, groups)
+    assert share == 1
+    assert_same_gradient(found, obvious_gradient(model, groups))
+
+
+@pytest.mark.parametrize("options", [{}, {"dora": True}, {"targets": ["v_proj", "down_proj"]}])
+def test_an_adapters_gradient_is_pefts_own(options):
+    network = Network(make_model("qwen2"))
+    network.attach(adapter_settings(LoraConfig(rank=2, **options), network.model, print))
+    for parameter in network.trained().values():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    with network.computing():
+        policy, groups = recorded_groups(network.model)
+        found, share = gradient_and_share(policy, groups)
+    assert share == 1
+    assert_same_gradient(found, obvious_gradient(network.model, groups))
+
+
+def test_half_precision_is_replayed():
+    model = make_model(dtype=torch.bfloat16, initializer_range=0.05)
+    exact = make_model(initializer_range=0.05)
+    exact.load_state_dict(model.state_dict())
+    with Network(model).computing():
+        policy, groups = recorded_groups(model)
+        found, share = gradient_and_share(policy, groups)
+    assert share == 1
+    assert_same_gradient(found, obvious_gradient(exact, groups), 0.05)
+
+
+def test_no_product_is_repeated_but_for_the_few_tokens_that_check_it():
+    policy, groups = recorded_groups(model := make_model())
+    products = [module for module in model.model.modules() if type(module) is torch.nn.Linear]
+    tokens = []
+    for module in products:
+        module.forward = lambda x, forward=module.forward: tokens.append(x.shape[1]) or forward(x)
+    gradient_and_share(policy, groups)
+    assert tokens == [5] * len(products)
+
+
+@pytest.mark.parametrize(
+    ("name", "changed"),
+    [("llama", "o_proj"), ("llama", "layernorm"), ("llama", "embed"), ("mixtral", "experts")],
+)
+def test_weights_that_changed_since_sampling_are_noticed(name, changed):
+    policy, groups = recorded_groups(model := make_model(name))
+    weight = next(p for name, p in model.named_parameters() if changed in name)
+    weight.data += 0.05 * torch.randn_like(weight)
+    warnings = []
+    found, share = gradient_and_share(policy, groups, warnings.append)
+    assert share == 0
+    assert ["without replaying" in text for text in warnings] == [True]
+    assert_same_gradient(found, obvious_gradient(model, groups))
+
+
+def test_evaluation_is_not_recorded():
+    assert gradient_and_share(*recorded_groups(make_model(), trains=False))[1] == 0
+
+
+def test_a_layer_with_a_second_trained_input_is_not_replayed():
+    model, extra = make_model(), torch.ones(1, requires_grad=True)
+    model.model.layers[1].register_forward_pre_hook(
+        lambda _m, args, keywords: (args, keywords | {"cache_position": extra * 2}),
+        with_kwargs=True,
+    )
+    policy, _ = make_policy(model)
+    assert "more than one input" in start_recording(policy, make_tokenizer(), 1e9)
+    assert policy.recording is None
+
+
+@pytest.mark.parametrize("objective", [{"beta": 0.1}, {"iterations": 2, "updates": 2}])
+def test_a_run_is_the_same_with_and_without_and_only_a_first_update_replays(settings, objective):
+    optimizer = {"name": "sgd", "learning_rate": 0.3}  # Adam would magnify the rounding
+    settings |= {"objective": objective, "steps": 3, "optimizer": optimizer}
+    replayed = umbel.train(settings | {"output": "a"}).metrics
+    computed = umbel.train(settings | {"output": "b", "memory": {"replay_gigabytes": 0}}).metrics
+    for ours, plain in zip(replayed, computed, strict=True):
+        assert ours["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-5)
+        assert plain["replayed_tokens"] == 0 < ours["replayed_tokens"]
+        assert (ours["replayed_tokens"] == ours["computed_tokens"]) == ("beta" in objective)
+
+
+@pytest.mark.parametrize(
+    ("keys", "processes", "gigabytes"),
+    [
+        ({}, 1, 2),
+        ({}, 4, 0.5),
+        ({"pack_tokens": 100}, 1, 0),
+        ({"gradient_checkpointing": True}, 1, 0),
+        ({"pack_tokens": 100, "replay_gigabytes": 9}, 4, 9),
+    ],
+)
+def test_the_recording_takes_a_share_of_the_machine(monkeypatch, keys, processes, gigabytes):
+    monkeypatch.setattr(sizing, "total_bytes", lambda: 12e9)
+    assert sizing.recording_bytes(MemoryConfig(**keys), processes) == gigabytes * 1e9
