@@ -37,6 +37,8 @@ def step_seconds(config: Path, processes: int, strategy: str) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scaling", description=__doc__)
     parser.add_argument("--processes", type=int, default=2)
+    strategies = ["data_parallel", "fsdp"]
+    parser.add_argument("--strategies", nargs="+", choices=strategies, default=strategies)
     parser.add_argument("--max-tokens", type=int, default=128)
     options = add_inputs(parser).parse_args()
     workload = replace(
@@ -50,7 +52,7 @@ def main() -> None:
             tomli_w.dumps(settings(f"{folder}/model", rows, workload, "", options.dtype))
         )
         alone = None
-        several = [(options.processes, strategy) for strategy in ("data_parallel", "fsdp")]
+        several = [(options.processes, strategy) for strategy in options.strategies]
         for processes, strategy in [(1, "data_parallel"), *several]:
             step, sampling, update = step_seconds(config, processes, strategy)
             alone = alone or step

@@ -1,3 +1,4 @@
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -136,3 +137,16 @@ def test_a_broken_file_is_named_with_its_line(name, text, message):
 
 def test_the_manual_is_what_the_schema_says():
     assert (Path(__file__).parents[1] / "docs/config.md").read_text() == reference(), "make docs"
+
+
+def test_what_toml_cannot_hold_is_restored_or_refused_at_any_depth_of_options():
+    def stored(options):
+        rewards = [{"use": "number", "options": options}]
+        config = load_config({"model": "m", "data": "d.jsonl", "rewards": rewards})
+        assert config.rewards[0].options["deep"] is options["deep"]
+        return tomllib.loads(config_as_toml(config))
+
+    options = {"deep": {"list": [1, None]}}
+    assert load_config(stored(options)).rewards[0].options == options
+    with pytest.raises(InputError, match="object in Python"):
+        load_config(stored({"deep": [print]}))

@@ -1,5 +1,7 @@
 """Updates that replay the sampler's forward pass, against the model's own gradient."""
 
+import math
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from umbel.config.training import LoraConfig
 from umbel.groups import ScoredGroup
 from umbel.model.lora import adapter_settings
 from umbel.model.network import Network
+from umbel.model.recording import Recording
 from umbel.objective.batch import make_batch
 from umbel.paths import start_recording
 from umbel.sampling.engine import Request
@@ -114,6 +117,22 @@ def test_weights_that_changed_since_sampling_are_noticed(name, changed):
     assert share == 0
     assert ["without replaying" in text for text in warnings] == [True]
     assert_same_gradient(found, obvious_gradient(model, groups))
+
+
+@pytest.mark.parametrize("method", ["open", "reader"])  # in sampling, and in the update
+def test_replay_is_the_first_to_go_when_memory_runs_out(settings, monkeypatch, capsys, method):
+    real = getattr(Recording, method)
+
+    def limited(self, argument):
+        if self.most_tokens < math.inf:  # not in the trial at start-up
+            raise MemoryError
+        return real(self, argument)
+
+    monkeypatch.setattr(Recording, method, limited)
+    metrics = umbel.train(settings).metrics
+    assert all(line["replayed_tokens"] == 0 < line["grad_norm"] for line in metrics)
+    said = capsys.readouterr().out
+    assert said.count("Out of memory") == said.count("without replaying") == 1
 
 
 def test_evaluation_is_not_recorded():

@@ -87,7 +87,7 @@ def choose_path(
             return slow
         return ByLength(BuiltinEngine(policy, tokenizer, end_ids, rows), limit.tokens, slow)
 
-    engine = Shrinking(make_engine, rows, warn)
+    engine = Shrinking(make_engine, rows, policy, warn)
     if why_not:
         if not policy.head.separate:
             why_not += "; its logits are computed whole"

@@ -40,6 +40,13 @@ class Policy(nn.Module):
         on_cpu = self.model.device.type == "cpu"
         return find_wiring(self.model, self.layers) if on_cpu else Wiring({}, {}, [])
 
+    def stop_recording(self) -> bool:
+        """For the rest of the run. Returns whether it was recording."""
+        recording, self.recording = self.recording, None
+        if recording:
+            recording.clear()
+        return recording is not None
+
     def for_model(self, twin: Any) -> "Policy":
         """One that takes the same path, for a copy of the model."""
         other = Policy(twin, self.temperature)

@@ -30,7 +30,7 @@ class Recording:
         self.free: list[int] = []  # slots, the lowest last
         self._stores: dict[nn.Module, Tensor] = {}  # each [slots, 1, width]
         self._sequences: dict[tuple[Ids, Ids], Sequence[int]] = {}
-        self._targets: Tensor | None = None
+        self._targets: Tensor | slice | None = None
 
     def open(self, tokens: int) -> None:
         """Make room for up to that many tokens, unless there are stores already."""
@@ -48,9 +48,14 @@ class Recording:
             {m: partial(self._write, m.forward, store) for m, store in self._stores.items()}
         )
 
-    def aim(self, slots: Sequence[int]) -> None:
+    def aim(self, slots: list[int]) -> None:
         """A slot for each token of the next forward pass."""
-        self._targets = torch.tensor(slots) if any(slot != SCRAP for slot in slots) else None
+        if all(slot == SCRAP for slot in slots):
+            self._targets = None
+        elif slots == list(range(slots[0], slots[0] + len(slots))):  # faster to write
+            self._targets = slice(slots[0], slots[0] + len(slots))
+        else:
+            self._targets = torch.tensor(slots)
 
     def keep(self, prompt_ids: Ids, completion_ids: Ids, slots: Sequence[int]) -> None:
         """`slots` are those of all its tokens but the last, which the model never reads."""
@@ -64,12 +69,10 @@ class Recording:
         held = [self._sequences[m.prompt_ids, m.completion_ids] for m in pack.members]
         places = zip(pack.owners, pack.inputs["position_ids"][0].tolist(), strict=True)
         slots = torch.tensor([held[owner][position] for owner, position in places])
-        return lambda module: self._stores[module].transpose(0, 1).index_select(1, slots)
+        return lambda module: self._stores[module].index_select(0, slots).transpose_(0, 1)
 
     def _write(self, forward: Callable[..., Any], store: Tensor, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)  # [rows, 1, width], or a prefill's [1, tokens, width]
         if self._targets is not None:
-            store.index_copy_(
-                0, self._targets, output if output.shape[1] == 1 else output.transpose(0, 1)
-            )
+            store[self._targets] = output if output.shape[1] == 1 else output.transpose(0, 1)
         return output

@@ -19,6 +19,7 @@ from umbel.model.lora_products import plain_loras
 from umbel.model.packing import Pack
 from umbel.model.recording import Recording
 
+WITHOUT_REPLAY = "Going on without replaying the sampler's forward pass"
 _CHECKED_TOKENS = 5
 
 

@@ -6,6 +6,8 @@ from umbel.config.schema import SamplingConfig
 from umbel.errors import TrainingError
 from umbel.groups import Group
 from umbel.model.hardware import is_out_of_memory, release_memory
+from umbel.model.policy import Policy
+from umbel.model.replay import WITHOUT_REPLAY
 from umbel.sampling.engine import Engine, Request
 
 
@@ -26,12 +28,12 @@ class ByLength:
 
 
 class Shrinking:
-    """Samples again with half as many rows at once whenever memory runs out."""
+    """Samples again whenever memory runs out: unrecorded, and then with half as many rows."""
 
     def __init__(
-        self, make: Callable[[int], Engine], rows: int, warn: Callable[[str], None]
+        self, make: Callable[[int], Engine], rows: int, policy: Policy, warn: Callable[[str], None]
     ) -> None:
-        self._make, self._rows, self._warn = make, rows, warn
+        self._make, self._rows, self._policy, self._warn = make, rows, policy, warn
 
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
         while True:
@@ -40,7 +42,11 @@ class Shrinking:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
+            was_recording = requests[0].trains and self._policy.stop_recording()
             release_memory()
+            if was_recording:
+                self._warn(f"Out of memory. {WITHOUT_REPLAY}.")
+                continue
             self._rows = min(self._rows, sum(request.count for request in requests)) // 2
             if not self._rows:
                 raise TrainingError(

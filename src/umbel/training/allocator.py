@@ -12,9 +12,10 @@ from contextlib import contextmanager
 
 import torch
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 # Where glibc's own adjustment of the two ends up, once a program has freed a large block.
 _MMAP_BYTES, _TRIM_BYTES = 2**25, 2**26
+_USUAL_MMAP_MAX = 65536
 
 
 @contextmanager
@@ -26,10 +27,12 @@ def memory_kept(device: torch.device) -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, _MMAP_BYTES)
     libc.mallopt(_TRIM_THRESHOLD, -1)  # never
+    libc.mallopt(_MMAP_MAX, 0)  # even the largest blocks
     try:
         yield
     finally:
         libc.mallopt(_TRIM_THRESHOLD, _TRIM_BYTES)
+        libc.mallopt(_MMAP_MAX, _USUAL_MMAP_MAX)
 
 
 def return_memory() -> None:

@@ -8,7 +8,7 @@ from umbel.distributed.replicas import Replicas
 from umbel.errors import TrainingError
 from umbel.model.hardware import free_bytes, is_out_of_memory, release_memory, total_bytes
 from umbel.model.packing import Member, Pack
-from umbel.model.replay import ReplayError
+from umbel.model.replay import WITHOUT_REPLAY, ReplayError
 
 Result = TypeVar("Result")
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32768  # off a CPU. Below the first, layers are recomputed
@@ -59,10 +59,9 @@ class Sizing:
             try:
                 return attempt()
             except ReplayError as error:
-                self._policy.recording = None
+                self._policy.stop_recording()
                 self._warn(
-                    f"Going on without replaying the sampler's forward pass, as {error}. Does a "
-                    "reward or a listener change the model? The gradient is not affected."
+                    f"{WITHOUT_REPLAY}, as {error}. Does a reward or a listener change the model?"
                 )
                 continue
             except (MemoryError, RuntimeError) as error:
@@ -106,9 +105,8 @@ class Sizing:
         return 1 << min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS).bit_length() - 1
 
     def _shrink(self) -> None:
-        if self._policy.recording and self._largest and self._largest.replays:
-            self._policy.recording = None
-            self._warn("Out of memory. Going on without replaying the sampler's forward pass.")
+        if self._largest and self._largest.replays and self._policy.stop_recording():
+            self._warn(f"Out of memory. {WITHOUT_REPLAY}.")
         elif self._largest and len(self._largest.members) > 1:
             self._most_tokens = self._largest.tokens // 2
             self._warn(f"Out of memory. Going on with packs of {self._most_tokens:,} tokens.")
