@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 VLLM := .venv-vllm
 
-.PHONY: demo test test-slow test-gpu test-vllm lint benchmark docs
+.PHONY: demo test test-slow test-gpu test-vllm lint benchmark benchmark-learning benchmark-sampling docs
 
 demo: $(READY)
 	$(BIN)/umbel demo
@@ -30,6 +30,13 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+benchmark-learning: $(READY)
+	$(BIN)/pip install --quiet --constraint constraints.txt matplotlib
+	$(BIN)/python -m benchmarks.learning $(ARGS)
+
+benchmark-sampling: $(VLLM)/.installed
+	$(VLLM)/bin/python -m benchmarks.sampling $(ARGS)
 
 docs: $(READY)
 	$(BIN)/python -m umbel.config.reference > docs/config.md

@@ -355,3 +355,16 @@ def test_running_out_of_memory_mid_backward_shrinks_the_pack_and_changes_only_ro
     printed = capsys.readouterr().out
     assert "Going on with packs of" in printed
     assert "Going on sampling 4 completions at a time" in printed
+
+
+def test_a_checkpoint_stored_in_format_1_goes_on_as_its_release_did():
+    shutil.copytree(Path(__file__).parent / "stored" / "checkpoint-1", ".", dirs_exist_ok=True)
+    run = umbel.train("run/config.toml", steps=4, resume=True)
+    # From that release's unbroken run. Step 4 depends on the optimizer's and the reference's state.
+    unbroken = {
+        "grad_norm": [0.62559, 0.43337, 0.65257, 0.47393],
+        "kl": [0, 5.1336e-4, 6.3189e-4, 4.3268e-4],
+    }
+    for key, expected in unbroken.items():
+        assert [line[key] for line in run.metrics] == pytest.approx(expected, rel=2e-3)
+    assert [finding["kind"] for finding in run.findings] == ["cut_off"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,6 +60,11 @@ def cut_after(path: Path, step: int, evaluated: bool) -> bool:
 
 def is_evaluation(line: Line) -> bool:
     return line.get("split") == "eval" or "eval/seconds" in line
+
+
+def total_seconds(lines: Iterable[Line]) -> float:
+    """Of the steps and the evaluations in `metrics.jsonl`."""
+    return sum(line.get("seconds") or line.get("eval/seconds") or 0 for line in lines)
 
 
 def _line_from(file: BinaryIO, offset: int) -> bytes:

@@ -141,6 +141,7 @@ def _other_problems(
     if cost.peak_bytes > cost.available_bytes:
         yield Problem(
             f"It needs about {cost.peak_bytes / 1e9:.1f} GB of {cost.available_bytes / 1e9:.1f}.",
-            'Add [lora], set optimizer.name = "adamw_8bit", or lower memory.pack_tokens.',
+            'Add [lora], set optimizer.name = "adamw_8bit", or lower memory.pack_tokens and '
+            "memory.replay_gigabytes.",
             fatal=True,
         )

@@ -1,6 +1,5 @@
 """`umbel demo`: train on the sentence task, then show before and after."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from rich.text import Text
 
 import umbel
 from umbel.config import load_config
+from umbel.distributed.launch import is_first_process
 from umbel.sentences import PROMPT, make_rows
 from umbel.terminal import make_console, one_line, printable
 
@@ -35,7 +35,7 @@ def demo_config() -> dict[str, Any]:
 def run_demo(overrides: Sequence[str], overwrite: bool, resume: bool) -> None:
     config = load_config(demo_config(), overrides)
     console = make_console()
-    console.quiet = os.environ.get("RANK", "0") != "0"
+    console.quiet = not is_first_process()
     console.print("The task: turn a sentence about a person into JSON. No answer is ever shown to")
     console.print(
         "the model; it learns from scores alone. Held-out names and cities are new to it.\n"

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from umbel.compat import offline
 from umbel.compat.axolotl import translating as axolotl
-from umbel.compat.translation import Opened, Translation, launched_processes
+from umbel.compat.translation import Opened, Translation
 from umbel.compat.trl import files as trl
 from umbel.compat.wizard import translating as wizard
 from umbel.config import Config, load_config
 from umbel.config.files import read_config_file
 from umbel.config.overrides import parse_override, set_key
+from umbel.distributed.launch import launched_processes
 
 
 class Format(NamedTuple):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from umbel.config import Config, load_config
 from umbel.config.files import config_as_toml
+from umbel.distributed.launch import is_first_process
 from umbel.monitoring.listener import Listener
 from umbel.terminal import Voice, printable
 
@@ -93,14 +94,6 @@ class Opened:
         wrapped = (part for line in lines for part in textwrap.wrap(printable(line), 98))
         comment = "".join(f"# {part}\n" for part in wrapped)
         return f"{comment}\n{config_as_toml(self.config, defaults=False)}".lstrip("\n")
-
-
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-def launched_processes() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def without_nulls(value: Any) -> Any:

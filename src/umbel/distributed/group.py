@@ -17,6 +17,7 @@ import torch
 from torch import distributed
 
 from umbel.config import Config
+from umbel.distributed.launch import launched_processes
 from umbel.distributed.pulse import watched
 from umbel.distributed.world import Item, Result, World
 from umbel.errors import InputError, TrainingError
@@ -30,7 +31,7 @@ _TRAVELS = InputError, TrainingError, KeyboardInterrupt, Terminated
 
 def join_world(config: Config, warn: Callable[[str], None]) -> World:
     launched = distributed.is_available() and distributed.is_initialized()
-    size = distributed.get_world_size() if launched else int(os.environ.get("WORLD_SIZE", 1))
+    size = distributed.get_world_size() if launched else launched_processes()
     if size == 1:
         return World(warn)
     needed = "RANK", "MASTER_ADDR", "MASTER_PORT"

@@ -7,7 +7,7 @@ from typing import Any
 from umbel.compat.bags import config_class
 from umbel.compat.easydel.fields import CONFIG
 from umbel.compat.finishing import copy_final
-from umbel.compat.translation import is_first_process
+from umbel.distributed.launch import is_first_process
 from umbel.errors import InputError
 
 GRPOConfig: Any = config_class("GRPOConfig", CONFIG, "EasyDeL's arguments, with its defaults.")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from umbel.compat.bags import config_class
-from umbel.compat.translation import launched_processes
 from umbel.compat.trl.fields import ARGUMENTS
+from umbel.distributed.launch import launched_processes
 
 GRPOConfig: Any = config_class("GRPOConfig", ARGUMENTS, "TRL's arguments, with its defaults.")
 GRPOConfig.__module__ = __name__

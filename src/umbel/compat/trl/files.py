@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from umbel.compat.accounting import Fields, Keys
-from umbel.compat.translation import Translation, launched_processes, without_nulls
+from umbel.compat.translation import Translation, without_nulls
 from umbel.compat.trl import data, rewards
 from umbel.compat.trl.arguments import translate_arguments
 from umbel.compat.trl.fields import ARGUMENTS, FILE
 from umbel.compat.trl.keeping import evaluation_strategy
+from umbel.distributed.launch import launched_processes
 from umbel.errors import suggestion
 
 _DATASET = Fields(dict.fromkeys((*data.LOADING_KEYS, "columns", "fraction"), (None, "")))

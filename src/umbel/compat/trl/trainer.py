@@ -15,7 +15,7 @@ from transformers.trainer_utils import TrainOutput
 from umbel.compat import finishing
 from umbel.compat.accounting import Keys
 from umbel.compat.bags import changed
-from umbel.compat.translation import Opened, Translation, is_first_process, launched_processes
+from umbel.compat.translation import Opened, Translation
 from umbel.compat.trl import adapters, rewards
 from umbel.compat.trl.arguments import translate_arguments
 from umbel.compat.trl.callbacks import Callbacks, trl_metrics, unheard
@@ -23,10 +23,12 @@ from umbel.compat.trl.config import GRPOConfig
 from umbel.compat.trl.fields import ARGUMENTS
 from umbel.compat.trl.keeping import evaluation_strategy, wants_resuming
 from umbel.config.overrides import merge
+from umbel.distributed.launch import is_first_process, launched_processes
 from umbel.errors import InputError, suggestion
 from umbel.evaluating import evaluate_stored
 from umbel.folder import ADAPTER_CONFIG, FINAL
 from umbel.loaded import adapter_for, tokenizer_for
+from umbel.logs import total_seconds
 from umbel.model.loading import load_model
 from umbel.model.network import Network
 from umbel.run import Run
@@ -152,8 +154,7 @@ class GRPOTrainer:
         self._model = None
         losses = [entry["loss"] for entry in self.state.log_history if "loss" in entry]
         lines = self._run.metrics if is_first_process() else []
-        seconds = sum(line.get("seconds") or line.get("eval/seconds") or 0 for line in lines)
-        metrics = {"train_runtime": seconds, "train_loss": fmean(losses or [0.0])}
+        metrics = {"train_runtime": total_seconds(lines), "train_loss": fmean(losses or [0.0])}
         return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:

@@ -9,9 +9,9 @@ from typing import Any, Literal, Self
 
 from pydantic import PrivateAttr, model_validator
 
-from umbel.compat.translation import is_first_process
 from umbel.compat.wizard.names import wizard_names
 from umbel.compat.wizard.spec import Spec, build
+from umbel.distributed.launch import is_first_process
 from umbel.objective.advantages import scored
 from umbel.rewards import edit_f1
 from umbel.rewards.builtin.base import text_of

@@ -8,7 +8,7 @@ from typing import Any
 
 from umbel.config.differences import flattened, shown
 from umbel.folder import COMPLETIONS, FINDINGS, METRICS, read_about, read_settings
-from umbel.logs import Line, is_evaluation, lines_of_step, read_lines
+from umbel.logs import Line, is_evaluation, lines_of_step, read_lines, total_seconds
 from umbel.monitoring.verdict import measures, verdict
 from umbel.terminal import printable
 
@@ -30,7 +30,7 @@ def run_contents(path: Path) -> dict[str, Any]:
         "path": about.get("path"),
         "step": steps[-1]["step"] if steps else 0,
         "steps": settings.get("steps"),
-        "seconds": sum(line.get("seconds") or line.get("eval/seconds") or 0 for line in lines),
+        "seconds": total_seconds(lines),
         "offline": not settings.get("rewards"),
         "verdict": verdict(lines)._asdict(),
         "diagnosed": "diagnosis" in settings,
