@@ -19,7 +19,7 @@ from benchmarks.workloads import (
     WORKLOADS,
     Workload,
     add_inputs,
-    prompt_ids,
+    ids_by_step,
     prompt_rows,
     read_gsm8k,
     save_model,
@@ -52,8 +52,7 @@ def run(name: str, model: str, options: argparse.Namespace) -> None:
     if not options.without_trl:
         compare(*results, workload)
 
-    ours, ids = results[0], prompt_ids(rows, AutoTokenizer.from_pretrained(model))
-    steps = [ids[n : n + workload.prompts] for n in range(0, len(ids), workload.prompts)]
+    ours, steps = results[0], ids_by_step(rows, workload, AutoTokenizer.from_pretrained(model))
     flops = fmean(
         necessary_flops(model, workload, step, ours["completion_tokens"]) for step in timed(steps)
     )

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.workloads import Workload
-from umbel.model.packing import Ids, shared_length
+from umbel.model.packing import Ids, rooted_tokens
 
 
 def necessary_flops(
@@ -22,8 +22,7 @@ def necessary_flops(
     body = sum(m.weight.numel() for m in network.modules() if type(m) is torch.nn.Linear) - head
 
     def one_pass(prompts: list[Ids], completion_tokens: float) -> float:
-        prompt_tokens = sum(map(len, prompts)) - shared_length(prompts) * (len(prompts) - 1)
-        return 2 * (body * prompt_tokens + (body + head) * completion_tokens)
+        return 2 * (body * rooted_tokens(prompts) + (body + head) * completion_tokens)
 
     moving = prompts[::2] if workload.half_flat else prompts
     forward = one_pass(prompts, completion_tokens) * (2 if workload.beta else 1)

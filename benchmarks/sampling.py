@@ -15,7 +15,7 @@ from benchmarks.workloads import (
     WORKLOADS,
     Workload,
     add_inputs,
-    prompt_ids,
+    ids_by_step,
     prompt_rows,
     read_gsm8k,
     save_model,
@@ -91,9 +91,8 @@ def main() -> None:
         save_model(options.model, Path(model), endless=False)
         tokenizer, steps = AutoTokenizer.from_pretrained(model), {}
         for name in ("short", "few-shot"):
-            ids = prompt_ids(prompt_rows(WORKLOADS[name], gsm8k, options.steps), tokenizer)
-            size = WORKLOADS[name].prompts
-            steps[name] = [ids[start : start + size] for start in range(0, len(ids), size)]
+            rows = prompt_rows(WORKLOADS[name], gsm8k, options.steps)
+            steps[name] = ids_by_step(rows, WORKLOADS[name], tokenizer)
         for engine in ("vllm", "builtin"):
             found = in_fresh_process(seconds, engine, model, dtype_name(dtype), steps, peer=engine)
             print(engine, *(f"{name}: {each:.1f} s" for name, each in found.items()), flush=True)

@@ -10,7 +10,7 @@ TRL_SETTINGS = {
     "uneven": {"micro_batch": 4},
 }
 
-# umbel has glibc keep freed blocks of up to 32 MB. TRL gains from keeping them too, at any size.
+# umbel has glibc keep freed blocks of any size. TRL gains from keeping them too.
 TRL_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
 
 # vLLM's CPU build, with its threads bound to cores. It compiles unless it is told not to.

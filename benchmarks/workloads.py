@@ -97,6 +97,13 @@ def prompt_ids(rows: list[dict[str, Any]], tokenizer: Any) -> list[tuple[int, ..
     return [tuple(ids) for ids in encoded["input_ids"]]
 
 
+def ids_by_step(
+    rows: list[dict[str, Any]], workload: Workload, tokenizer: Any
+) -> list[list[tuple[int, ...]]]:
+    ids, size = prompt_ids(rows, tokenizer), workload.prompts
+    return [ids[start : start + size] for start in range(0, len(ids), size)]
+
+
 def checksum(completion_ids: list[list[int]], flat: list[bool], **_: Any) -> list[float]:
     """A reward that costs nothing and differs for every completion, except in a `flat` row."""
     return [

@@ -64,6 +64,11 @@ def shared_length(sequences: Sequence[Ids]) -> int:
     )
 
 
+def rooted_tokens(prompts: Sequence[Ids]) -> int:
+    """Their tokens, with the root that all share counted once."""
+    return sum(map(len, prompts)) - shared_length(prompts) * (len(prompts) - 1)
+
+
 def tree_packs(members: Sequence[Member], budget: int) -> Iterator[Pack]:
     """Packs of at most `budget` tokens, or of one completion. Groups stay whole where they fit."""
     current: list[Member] = []
@@ -131,8 +136,7 @@ def _groups(members: Sequence[Member]) -> list[list[Member]]:
 
 def _tree_tokens(members: Sequence[Member]) -> int:
     prompts = [group[0].prompt_ids for group in _groups(members)]
-    prompt_tokens = sum(map(len, prompts)) - shared_length(prompts) * (len(prompts) - 1)
-    return prompt_tokens + sum(len(member.leaf_ids) for member in members)
+    return rooted_tokens(prompts) + sum(len(member.leaf_ids) for member in members)
 
 
 def _split(group: list[Member], budget: int) -> list[list[Member]]:

@@ -22,8 +22,8 @@ SCRAP = 0  # the slot of tokens that are not kept
 class Recording:
     def __init__(self, wiring: Wiring, dtype: torch.dtype, most_bytes: float) -> None:
         self.wiring, self._dtype = wiring, dtype
-        self.token_bytes = sum(wiring.widths.values()) * dtype.itemsize
-        self.most_tokens = most_bytes / self.token_bytes
+        token_bytes = sum(wiring.widths.values()) * dtype.itemsize
+        self.most_tokens = most_bytes / token_bytes
         self.clear()
 
     def clear(self) -> None:

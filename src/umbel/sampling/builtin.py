@@ -10,7 +10,7 @@ import torch
 
 from umbel.config.schema import SamplingConfig
 from umbel.groups import Group
-from umbel.model.packing import Ids, shared_length
+from umbel.model.packing import Ids, rooted_tokens, shared_length
 from umbel.model.policy import Policy
 from umbel.model.recording import Recording
 from umbel.model.repacking import repacked_linears
@@ -54,8 +54,7 @@ class BuiltinEngine:
     def _recording(self, requests: Sequence[Request], settings: SamplingConfig) -> Recording | None:
         recording = self._policy.recording if requests[0].trains else None
         if recording:
-            prompts = [request.prompt.ids for request in requests]
-            prompt_tokens = sum(map(len, prompts)) - shared_length(prompts) * (len(prompts) - 1)
+            prompt_tokens = rooted_tokens([request.prompt.ids for request in requests])
             recording.open(prompt_tokens + sum(r.count for r in requests) * settings.max_tokens)
         return recording
 

@@ -77,8 +77,8 @@ class Gradient:
         listwise = self._objective.surrogate == "listwise"
         elsewhere = self._unrecorded(_with_split_groups(packs)) if listwise else {}
         for pack in self._weights.in_step(packs):
-            if self._policy.recording and not pack.replays:
-                self._policy.recording.clear()  # its memory serves the packs that are left
+            if not pack.replays:
+                self.sizing.forget_recording()  # its memory serves the packs that are left
             with torch.enable_grad():
                 if not pack.members:  # it only keeps step with the other processes
                     (0 * self._policy(pack).sum()).backward()
