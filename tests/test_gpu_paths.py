@@ -32,7 +32,6 @@ from umbel.model.policy import Policy
 from umbel.sampling import builtin
 from umbel.sampling.drafts import Drafts
 from umbel.sampling.engine import Request
-from umbel.sampling.slots import Slots
 from umbel.training import sizing
 
 
@@ -140,7 +139,7 @@ def test_a_burst_runs_on_a_device_that_has_no_values_to_give(name):
     settings = SamplingConfig(max_tokens=40, top_p=0.9, top_k=50, min_p=0.1, repetition_penalty=1.1)
     requests = [Request(make_prompt(ids), 3, (0,), greedy=1) for ids in PROMPTS]
     drafts = Drafts(requests, settings, make_tokenizer(), {1})
-    batch = builtin._Batch(policy, drafts.all, 8, 40, Slots(None, drafts.all))
+    batch = builtin._Batch(policy, drafts.all, 8, 40, None)
     batch.refill()
     burst = drafts.burst(batch.active, builtin.burst_tokens(device), device)
     batch.decode(burst)

@@ -3,6 +3,7 @@
 import gc
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -53,6 +54,14 @@ def has_native_bfloat16(device: torch.device) -> bool:
         )
     except (AttributeError, RuntimeError):
         return False
+
+
+@cache
+def is_intel() -> bool:
+    """Whether the processor is. Only Linux is asked."""
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
+        return "GenuineIntel" in lines.read(256)
+    return False
 
 
 def onednn_enabled() -> bool:

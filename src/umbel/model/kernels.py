@@ -6,9 +6,12 @@ value may have fewer heads, each read by a run of the query's.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
+
+Part = tuple[Tensor, Tensor]  # the output and log-sum-exp of attention over some of the keys
 
 _SCORES_AT_ONCE = 2**24  # bounds the memory of the portable kernels
 _FLASH_SHARES_HEADS = torch.__version__ >= "2.9"
@@ -54,15 +57,18 @@ def attend_backward(
     return portable_attend_backward(grad, query, key, value, output, logsumexp, scale, causal)
 
 
-def merge(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    """Attention over all the parts' keys, in fp32, from each part's output and log-sum-exp."""
-    output, logsumexp = parts[0]
-    output = output.float()
-    for other, other_logsumexp in parts[1:]:
-        share = (other_logsumexp - logsumexp).sigmoid_()
-        output = torch.lerp(output, other.float(), share.unsqueeze(-1))
-        logsumexp = torch.logaddexp(logsumexp, other_logsumexp)
-    return output, logsumexp
+def merge(first: Part, second: Part) -> Part:
+    """Attention over the keys of both, in fp32."""
+    return merged_output([first, second]), torch.logaddexp(first[1], second[1])
+
+
+def merged_output(parts: Sequence[Part]) -> Tensor:
+    """The fp32 output alone, over the keys of any number of parts."""
+    if len(parts) == 1:
+        return parts[0][0].float()
+    (output, logsumexp), (other, other_logsumexp) = reduce(merge, parts[:-1]), parts[-1]
+    share = (other_logsumexp - logsumexp).sigmoid_()
+    return torch.lerp(output.float(), other.float(), share.unsqueeze(-1))
 
 
 def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:

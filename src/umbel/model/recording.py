@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from umbel.model.forwards import forwards_replaced
 from umbel.model.packing import Ids, Member, Pack
+from umbel.model.tape import one_call
 from umbel.model.wiring import Wiring
 
 SCRAP = 0  # the slot of tokens that are not kept
@@ -45,7 +46,7 @@ class Recording:
     def listening(self) -> AbstractContextManager[None]:
         """Within this, forward passes write to the slots that `aim` names."""
         return forwards_replaced(
-            {m: partial(self._write, m.forward, store) for m, store in self._stores.items()}
+            {m: partial(self._listen, m.forward, store) for m, store in self._stores.items()}
         )
 
     def aim(self, slots: list[int]) -> None:
@@ -71,8 +72,12 @@ class Recording:
         slots = torch.tensor([held[owner][position] for owner, position in places])
         return lambda module: self._stores[module].index_select(0, slots).transpose_(0, 1)
 
-    def _write(self, forward: Callable[..., Any], store: Tensor, *args: Any, **kwargs: Any) -> Any:
-        output = forward(*args, **kwargs)  # [rows, 1, width], or a prefill's [1, tokens, width]
+    def _listen(self, forward: Callable[..., Any], store: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self._write(forward(*args, **kwargs), store)
+
+    @one_call
+    def _write(self, output: Tensor, store: Tensor) -> Tensor:
+        """output: [rows, 1, width], or a prefill's [1, tokens, width]"""
         if self._targets is not None:
             store[self._targets] = output if output.shape[1] == 1 else output.transpose(0, 1)
         return output

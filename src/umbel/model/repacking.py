@@ -1,4 +1,4 @@
-"""Faster matrix products for decoding on a CPU, from weights that oneDNN has laid out anew."""
+"""Faster matrix products for decoding on a CPU, from weights that are laid out anew."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from umbel.model.forwards import forwards_replaced
-from umbel.model.hardware import has_native_bfloat16, onednn_enabled
+from umbel.model.hardware import has_native_bfloat16, is_intel, onednn_enabled
 from umbel.model.lora_products import PlainLora, plain_loras
 from umbel.model.wiring import Wiring, linear_products
 
 _MOST_ROWS = 128  # with more, the ordinary product is as fast
+_FEWEST_FOR_MKL = 2**18  # values in a weight: MKL reserves megabytes for even the smallest
 
 
 def repacked_linears(model: Any, wiring: Wiring, rows: int) -> AbstractContextManager[None]:
@@ -54,13 +55,12 @@ class _Product:
     def __init__(self, layers: Sequence[Any], rows: int) -> None:
         weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
         self._widths = [len(weight) for weight in weights]
-        self._bias = None
+        joined_bias = None
         if any(bias is not None for bias in biases):
             pairs = zip(weights, biases, strict=True)
-            self._bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])
+            joined_bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])
         weight = torch.cat(weights) if len(weights) > 1 else weights[0].detach()
-        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-        self._multiply = torch.ops.mkldnn._linear_pointwise.default
+        self._multiply = (_by_mkl if _suits_mkl(weight) else _by_onednn)(weight, joined_bias, rows)
         self._most_values = _MOST_ROWS * weight.shape[1]
         self._inputs: Tensor | None = None
         self._waiting: dict[int, Tensor] = {}  # outputs for `_inputs` that were not yet asked for
@@ -69,12 +69,33 @@ class _Product:
         if inputs is not self._inputs or number not in self._waiting:
             if not 0 < inputs.numel() <= self._most_values:
                 return ordinary(inputs)
-            output = self._multiply(inputs, self._weight, self._bias, "none", [], "")
+            output = self._multiply(inputs)
             if len(self._widths) == 1:
                 return output
             self._inputs = inputs
             self._waiting = dict(enumerate(output.split_with_sizes(self._widths, -1)))
         return self._waiting.pop(number)
+
+
+def _by_onednn(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
+
+
+def _by_mkl(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
+    multiply, width = torch.ops.mkl._mkl_linear.default, weight.shape[1]
+    # MKL's layout serves any number of rows, as CTranslate2 also relies on. Told the number at
+    # hand, the operator reads only the shape of the ordinary weight. NaNs would show it otherwise.
+    shape = weight.new_full((), torch.nan).expand(weight.shape)
+    return lambda inputs: multiply(inputs, packed, shape, bias, inputs.numel() // width)
+
+
+def _suits_mkl(weight: Tensor) -> bool:
+    """On Intel's processors it beats oneDNN, and on AMD's it is far behind."""
+    is_large = weight.numel() >= _FEWEST_FOR_MKL and weight.dtype == torch.float32
+    return is_large and is_intel() and hasattr(torch.ops.mkl, "_mkl_linear")
 
 
 def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:

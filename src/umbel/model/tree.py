@@ -69,7 +69,7 @@ class Tree:
         for readers, read in self.ancestor_parts:
             so_far = output[:, :, readers], logsumexp[:, :, readers]
             more = kernels.attend(query[:, :, readers], key[:, :, read], value[:, :, read], scale)
-            output[:, :, readers], logsumexp[:, :, readers] = kernels.merge([so_far, more])
+            output[:, :, readers], logsumexp[:, :, readers] = kernels.merge(so_far, more)
         return output, logsumexp
 
 

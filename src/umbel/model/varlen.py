@@ -84,7 +84,7 @@ class Plan:
             parts = (each.split(self._depth_sizes) for each in (self._readers, more, more_sums.T))
             for rows, part, sums in zip(*parts, strict=True):
                 so_far = output[rows], logsumexp[rows]
-                output[rows], logsumexp[rows] = kernels.merge([so_far, (part, sums)])
+                output[rows], logsumexp[rows] = kernels.merge(so_far, (part, sums))
         return output, logsumexp.T
 
     def attend_backward(

@@ -17,6 +17,7 @@ from umbel.model.repacking import repacked_linears
 from umbel.sampling.cache import Branches, DecodeLayout, Leaves
 from umbel.sampling.drafts import Burst, Draft, Drafts
 from umbel.sampling.engine import Request
+from umbel.sampling.passes import Passes
 from umbel.sampling.prefill import Layers, joined, prefill
 from umbel.sampling.slots import ROOT, Slots
 
@@ -37,7 +38,7 @@ class BuiltinEngine:
         drafts = Drafts(requests, settings, self._tokenizer, self._end_ids)
         policy, rows = self._policy, min(self._rows, len(drafts.all))
         device, recording = policy.model.device, self._recording(requests, settings)
-        slots = Slots(recording, drafts.all)
+        slots = Slots(recording, drafts.all) if recording else None
         with (
             torch.inference_mode(),
             repacked_linears(policy.model, policy.wiring, rows),
@@ -48,7 +49,8 @@ class BuiltinEngine:
                 burst = drafts.burst(batch.active, burst_tokens(device), device)
                 batch.decode(burst)
                 drafts.take(burst)
-        slots.finish()
+        if slots:
+            slots.finish()
         return drafts.groups()
 
     def _recording(self, requests: Sequence[Request], settings: SamplingConfig) -> Recording | None:
@@ -63,16 +65,18 @@ class _Batch:
     """The rows being decoded. A prompt's last token is each of its rows' first input."""
 
     def __init__(
-        self, policy: Policy, drafts: list[Draft], rows: int, max_tokens: int, slots: Slots
+        self, policy: Policy, drafts: list[Draft], rows: int, max_tokens: int, slots: Slots | None
     ) -> None:
         self.active: list[Draft] = []
         self._policy, self._waiting, self._rows, self._slots = policy, deque(drafts), rows, slots
         self._root_length = shared_length([draft.prompt_ids[:-1] for draft in drafts])
         root = drafts[0].prompt_ids[: self._root_length]
-        slots.before_prefill({ROOT: root})
+        if slots:
+            slots.before_prefill({ROOT: root})
         (self._root,) = prefill(policy, [root], [])
         self._root_apart = self._root if len(root) > _SHORT_ROOT else []
         self._branches, self._leaves = Branches(), Leaves(rows, max_tokens)
+        self._passes = Passes(policy, DecodeLayout(self._root_apart, self._branches, self._leaves))
 
     def refill(self) -> bool:
         """Give the places of finished rows to waiting ones. False when all are done."""
@@ -98,10 +102,9 @@ class _Batch:
         self._leaves.begin_burst([len(draft.ids) for draft in self.active], device)
         for offset in range(burst.length):
             self._leaves.begin_token()
-            self._slots.before_token(self.active)
-            inputs = {"input_ids": burst.last_ids[:, None], "position_ids": position_ids + offset}
-            layout = DecodeLayout(self._root_apart, self._branches, self._leaves)
-            burst.choose(self._policy.logits(inputs, layout)[:, 0])
+            if self._slots:
+                self._slots.before_token(self.active)
+            burst.choose(self._passes.logits(burst.last_ids[:, None], position_ids + offset)[:, 0])
 
     def _drop_finished(self) -> None:
         """The last live rows move into the gaps, so few rows are copied."""
@@ -118,6 +121,7 @@ class _Batch:
         together = max(1, _PREFILL_TOKENS // max([1, *map(len, branches.values())]))
         for start in range(0, len(branches), together):
             some = dict(islice(branches.items(), start, start + together))
-            self._slots.before_prefill(some)
+            if self._slots:
+                self._slots.before_prefill(some)
             for layers in prefill(self._policy, list(some.values()), self._root):
                 yield layers if self._root_apart else joined(self._root, layers)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from umbel.model import kernels
+from umbel.model.tape import one_call
 from umbel.sampling.prefill import Layers
 
 _FIRST_LEAF_TOKENS = 64
@@ -124,12 +125,17 @@ class Leaves:
 
 
 class DecodeLayout:
-    """One forward pass of one new token per row. Layers are told apart by the order of calls."""
+    """Forward passes of one new token per row. Layers are told apart by the order of calls."""
 
     def __init__(self, root: Layers, branches: Branches, leaves: Leaves) -> None:
         self._root, self._branches, self._leaves = root, branches, leaves
         self._layer = 0
 
+    def rewind(self) -> None:
+        """Before each pass. One that is made twice writes the same keys to the same places."""
+        self._layer = 0
+
+    @one_call
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # [rows, heads, 1, width] -> [rows, key heads, heads per key head, width]
         rows, heads, _, width = query.shape
@@ -140,7 +146,7 @@ class DecodeLayout:
         if self._root:
             parts.append(_attend_together(query, *self._root[self._layer], scale, None))
         self._layer += 1
-        return kernels.merge(parts)[0].to(query.dtype).reshape(rows, heads, 1, -1)
+        return kernels.merged_output(parts).to(query.dtype).reshape(rows, heads, 1, -1)
 
 
 def _attend_together(

@@ -51,4 +51,4 @@ class _Keeper:
         if self._root:
             parts.append(kernels.attend(query, *self._root[len(self.layers)], scale))
         self.layers.append((key.contiguous(), value.contiguous()))
-        return kernels.merge(parts)[0].to(query.dtype)
+        return kernels.merged_output(parts).to(query.dtype)

@@ -10,13 +10,10 @@ ROOT = -1  # in place of a request's number, for what all prompts share
 
 
 class Slots:
-    """Without a recording it does nothing."""
-
-    def __init__(self, recording: Recording | None, drafts: Sequence[Draft]) -> None:
-        self._recording = recording
-        self._free = recording.free if recording else []
+    def __init__(self, recording: Recording, drafts: Sequence[Draft]) -> None:
+        self._recording, self._free = recording, recording.free
         self._prompts: dict[int, list[int]] = {}  # by request, without the last token
-        self._own: dict[Draft, list[int]] = {d: [] for d in drafts} if recording else {}
+        self._own: dict[Draft, list[int]] = {d: [] for d in drafts}
 
     def before_prefill(self, prompts: dict[int, Ids]) -> None:
         slots = []
@@ -30,12 +27,9 @@ class Slots:
                     d: own for d, own in self._own.items() if number not in (ROOT, d.request_number)
                 }
                 slots += [SCRAP] * len(ids)
-        if self._recording:
-            self._recording.aim(slots)
+        self._recording.aim(slots)
 
     def before_token(self, active: Sequence[Draft]) -> None:
-        if not self._recording:
-            return
         while sum(draft in self._own for draft in active) > len(self._free):
             self._drop(next(draft for draft in reversed(self._own) if draft.ending is None))
         for draft in active:
@@ -45,7 +39,6 @@ class Slots:
 
     def finish(self) -> None:
         for draft, own in self._own.items():
-            assert self._recording is not None
             slots = self._prompts[ROOT] + self._prompts[draft.request_number] + own
             self._recording.keep(draft.prompt_ids, tuple(draft.ids), slots)
 

@@ -1,0 +1,126 @@
+"""What only makes decoding faster on a CPU: tapes, and repacked weights."""
+
+import pytest
+import torch
+
+from tests.test_sampling import assert_logprobs_are_the_models_own, ending_often, sample
+from tests.tiny import ARCHITECTURES, make_model, make_policy, make_prompt, make_tokenizer
+from umbel.config.schema import SamplingConfig
+from umbel.model import repacking
+from umbel.model.network import Network
+from umbel.model.policy import Policy
+from umbel.model.tape import Diverged, Tape, one_call
+from umbel.sampling import passes
+from umbel.sampling.builtin import BuiltinEngine
+from umbel.sampling.engine import Request
+
+FAST = [name for name, (_, _, path) in ARCHITECTURES.items() if path == "fast"]
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """The rows of each pass that a tape got through."""
+    rows, play = [], Tape.play
+
+    def counted(tape, inputs):
+        output = play(tape, inputs)
+        rows.append(len(output))
+        return output
+
+    monkeypatch.setattr(Tape, "play", counted)
+    return rows
+
+
+def with_and_without_tapes(monkeypatch, model, rows=6):
+    engine, found = BuiltinEngine(Policy(model), make_tokenizer(), range(100, 125), rows), []
+    requests = [Request(make_prompt(ids), 3, (0,)) for ids in ((5, 6, 7), (5, 8))]
+    for before in (1, 10**6):
+        monkeypatch.setattr(passes, "_PASSES_BEFORE_TAPING", before)
+        with Network(model).computing():
+            found.append(engine.sample(requests, SamplingConfig(max_tokens=16)))
+    return found
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_tape_gives_the_bits_of_the_models_own_pass(monkeypatch, played, name):
+    taped, own = with_and_without_tapes(monkeypatch, make_model(name), rows=4)
+    assert taped == own
+    assert len(set(played)) > 1  # it was made again when rows had ended
+
+
+def test_a_tape_gives_them_in_bf16(monkeypatch, played):
+    taped, own = with_and_without_tapes(monkeypatch, make_model(dtype=torch.bfloat16))
+    assert (taped, len(played) > 5) == (own, True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x * 2 if x.sum() > 0 else x,
+        lambda x: x * len(x[x > 0]) / x.numel(),
+        lambda x: torch.from_numpy(x.numpy() * 2),
+        lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)).clone(),
+    ],
+    ids=["a branch on a value", "a size from values", "numpy", "past torch's Python interface"],
+)
+def test_a_model_that_no_tape_can_follow_gets_its_own_pass(monkeypatch, played, change):
+    model = make_model()
+    mlp = model.model.layers[0].mlp
+    forward = mlp.forward
+    mlp.forward = lambda x: change(forward(x))
+    taped, own = with_and_without_tapes(monkeypatch, model)
+    assert (taped, len(played) < 5) == (own, True)
+
+
+def test_hooks_see_every_token(played):
+    model, seen = make_model(), []
+    model.lm_head.register_forward_hook(lambda _m, _inputs, output: seen.append(len(output)))
+    sample(model, [(5, 6, 7)], count=5, max_tokens=20)
+    assert (len([rows for rows in seen if rows == 5]), played) == (20, [])
+
+
+def test_a_tape_follows_tensors_into_lists_keywords_indices_and_calls_of_ours():
+    added = torch.zeros(())
+
+    @one_call
+    def changing(x):
+        return x + added.item()
+
+    def forward(x, order):
+        first, second = x.split(2)
+        joined = torch.cat([second, first]).clamp(max=x[order][:4])
+        joined[order[0]] = 0
+        return changing(joined)
+
+    with torch.inference_mode():
+        tape = Tape(forward, [torch.arange(4.0), torch.arange(4)])
+        added += 10
+        inputs = torch.tensor([4.0, 3, 9, 1]), torch.tensor([3, 2, 1, 0])
+        assert tape.play(inputs).tolist() == [11, 11, 13, 10]
+        with pytest.raises(Diverged):
+            tape.play([torch.arange(6.0), inputs[1]])
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkl, "_mkl_linear"), reason="this torch has no MKL")
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("packed_for", [1, 32])
+def test_mkls_layout_serves_every_number_of_rows(packed_for, threads):
+    torch.manual_seed(0)
+    weight, bias = torch.randn(520, 600) / 25, torch.randn(520)
+    torch.set_num_threads(threads)
+    try:
+        multiply = repacking._by_mkl(weight, bias, packed_for)
+        for rows in (*range(1, 34), 64, 128):
+            inputs = torch.randn(rows, 1, 600)
+            assert (multiply(inputs) - (inputs @ weight.T + bias)).abs().max() < 1e-4
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("intel", [False, True])
+def test_either_library_gives_the_models_own_logprobs(monkeypatch, intel):
+    monkeypatch.setattr(repacking, "is_intel", lambda: intel)
+    monkeypatch.setattr(repacking, "_FEWEST_FOR_MKL", 0)
+    model = ending_often(make_model("qwen2"))
+    assert make_policy(model)[0].fast
+    assert_logprobs_are_the_models_own(model, sample(model, rows=7, max_tokens=16))
