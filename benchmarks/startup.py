@@ -1,10 +1,12 @@
 """Seconds from the command to the short workload's first sampled token, with the model cached."""
 
 import argparse
+import compileall
 import runpy
 import sys
 import tempfile
 import time
+from importlib.resources import files
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -58,6 +60,7 @@ def main() -> None:
     options = add_inputs(parser).parse_args()
     rows = prompt_rows(SHORT, read_gsm8k(Path(options.data)), 1)
     dtype = dtype_name(choose_dtype(options.dtype, choose_device("auto")))
+    compileall.compile_dir(str(files("umbel")), quiet=1)  # as pip does, and did for TRL
     seconds: dict[str, list[float]] = {"umbel": [], "trl": []}
     for trainer in [*seconds] * options.steps:
         start = time.time()

@@ -3,6 +3,7 @@
 Every process notes how each run ended for it, and which weights it was left with.
 """
 
+import gc
 import json
 import os
 import signal
@@ -71,6 +72,7 @@ def main(path):
             umbel.train(**keys)
         except (Exception, SystemExit) as error:
             outcomes[name] = {"error": f"{type(error).__name__}: {error}"}
+        gc.freeze()  # every run ends with a collection, which would walk all of torch again
     Path(f"{path}.{RANK}").write_text(json.dumps(outcomes))
 
 

@@ -122,7 +122,10 @@ def test_help_and_config_errors_do_not_import_torch(project, arguments, code):
 
 @pytest.mark.parametrize(
     ("error_code", "expected"),
-    [("GatedRepo", "is gated. Accept its terms"), ("RepoNotFound", "no such model on the Hub")],
+    [
+        ("GatedRepo", "is gated. Accept its terms"),
+        pytest.param("RepoNotFound", "no such model on the Hub", marks=pytest.mark.slow),
+    ],
 )
 def test_a_model_that_the_hub_refuses_gets_the_fix(project, error_code, expected):
     class Hub(BaseHTTPRequestHandler):
@@ -145,7 +148,9 @@ def test_a_model_that_the_hub_refuses_gets_the_fix(project, error_code, expected
     assert "hf auth login" in printed
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
 def test_a_signal_saves_the_model_and_sets_the_exit_code(project, number):
     def with_default_handler():  # a shell's background jobs inherit an ignored SIGINT
         signal.signal(signal.SIGINT, signal.SIG_DFL)
