@@ -43,7 +43,8 @@ def with_and_without_tapes(monkeypatch, model, rows=6):
 
 @pytest.mark.parametrize("name", FAST)
 def test_a_tape_gives_the_bits_of_the_models_own_pass(monkeypatch, played, name):
-    taped, own = with_and_without_tapes(monkeypatch, make_model(name), rows=4)
+    model = make_model(name, pad_token_id=None)  # GPT-2 takes another branch when it reads one
+    taped, own = with_and_without_tapes(monkeypatch, model, rows=4)
     assert taped == own
     assert len(set(played)) > 1  # it was made again when rows had ended
 

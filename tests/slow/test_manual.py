@@ -69,7 +69,7 @@ def overrides(words, model):
     return [*small, "data.eval=test.jsonl"] if "gsm8k.toml" in words else []
 
 
-@pytest.mark.parametrize("lines", blocks())
+@pytest.mark.parametrize("lines", list(blocks()))
 def test_a_block_of_commands_runs(umbel, samples, long_model_folder, lines):
     write_project(long_model_folder)
     for name, (sample, _) in OTHERS_CONFIGS.items():
