@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 
 from benchmarks.processes import in_fresh_process
@@ -21,13 +22,13 @@ from benchmarks.workloads import (
     save_model,
     timed,
 )
+from umbel.training.allocator import memory_kept
 
 Prompts = list[list[int]]
 Sampler = Callable[[Prompts, Workload], int]  # returns how many tokens it wrote
 
 
 def builtin_sampler(model: str, dtype: str) -> Sampler:
-    import torch
     from transformers import AutoModelForCausalLM
 
     from umbel.config.schema import SamplingConfig
@@ -36,7 +37,6 @@ def builtin_sampler(model: str, dtype: str) -> Sampler:
     from umbel.model.policy import Policy
     from umbel.sampling.builtin import BuiltinEngine
     from umbel.sampling.engine import Request
-    from umbel.training.allocator import memory_kept
 
     network = Network(AutoModelForCausalLM.from_pretrained(model, dtype=dtype))
     engine = BuiltinEngine(Policy(network.model), AutoTokenizer.from_pretrained(model), (), 64)
@@ -46,7 +46,7 @@ def builtin_sampler(model: str, dtype: str) -> Sampler:
             Request(Prompt({}, "", "", "", "", tuple(ids)), workload.group_size, (number,))
             for number, ids in enumerate(prompts)
         ]
-        with network.computing(), memory_kept(torch.device("cpu")):
+        with network.computing():
             groups = engine.sample(requests, SamplingConfig(max_tokens=workload.max_tokens))
         return sum(len(each.ids) for group in groups for each in group.completions)
 
@@ -72,12 +72,13 @@ def vllm_sampler(model: str, dtype: str) -> Sampler:
 def seconds(engine: str, model: str, dtype: str, steps: dict[str, list[Prompts]]) -> dict[str, Any]:
     sample = (vllm_sampler if engine == "vllm" else builtin_sampler)(model, dtype)
     found: dict[str, list[float]] = {name: [] for name in steps}
-    for name, workload in ((name, WORKLOADS[name]) for name in steps):
-        for prompts in steps[name]:
-            start = time.perf_counter()
-            tokens = sample(prompts, workload)
-            found[name].append(time.perf_counter() - start)
-            assert tokens == workload.prompts * workload.group_size * workload.max_tokens
+    with memory_kept(torch.device("cpu")):  # as throughout a run
+        for name, workload in ((name, WORKLOADS[name]) for name in steps):
+            for prompts in steps[name]:
+                start = time.perf_counter()
+                tokens = sample(prompts, workload)
+                found[name].append(time.perf_counter() - start)
+                assert tokens == workload.prompts * workload.group_size * workload.max_tokens
     return {name: fmean(timed(each)) for name, each in found.items()}
 
 

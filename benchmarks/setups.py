@@ -10,11 +10,11 @@ TRL_SETTINGS = {
     "uneven": {"micro_batch": 4},
 }
 
-# umbel has glibc keep freed blocks of any size. TRL gains from keeping them too.
+# umbel has glibc keep freed blocks of any size. Its peers get the same.
 TRL_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "4000000000", "MALLOC_TRIM_THRESHOLD_": "64000000000"}
 
 # vLLM's CPU build, with its threads bound to cores. It compiles unless it is told not to.
-VLLM_ENVIRONMENT = {
+VLLM_ENVIRONMENT = TRL_ENVIRONMENT | {
     "VLLM_CPU_KVCACHE_SPACE": "2",
     "VLLM_CPU_OMP_THREADS_BIND": f"0-{(os.cpu_count() or 1) - 1}",
     "VLLM_NO_USAGE_STATS": "1",

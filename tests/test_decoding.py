@@ -32,21 +32,24 @@ def played(monkeypatch):
 
 
 def with_and_without_tapes(monkeypatch, model, rows=6):
-    engine, found = BuiltinEngine(Policy(model), make_tokenizer(), range(100, 125), rows), []
+    engine, found = BuiltinEngine(Policy(model), make_tokenizer(), range(100, 112), rows), []
     requests = [Request(make_prompt(ids), 3, (0,)) for ids in ((5, 6, 7), (5, 8))]
     for before in (1, 10**6):
         monkeypatch.setattr(passes, "_PASSES_BEFORE_TAPING", before)
         with Network(model).computing():
-            found.append(engine.sample(requests, SamplingConfig(max_tokens=16)))
+            found.append(engine.sample(requests, SamplingConfig(max_tokens=32)))
     return found
 
 
 @pytest.mark.parametrize("name", FAST)
 def test_a_tape_gives_the_bits_of_the_models_own_pass(monkeypatch, played, name):
-    model = make_model(name, pad_token_id=None)  # GPT-2 takes another branch when it reads one
-    taped, own = with_and_without_tapes(monkeypatch, model, rows=4)
-    assert taped == own
-    assert len(set(played)) > 1  # it was made again when rows had ended
+    taped, own = with_and_without_tapes(monkeypatch, make_model(name), rows=4)
+    assert (taped, len(played) > 5) == (own, True)
+
+
+def test_a_tape_is_made_again_when_rows_have_ended(monkeypatch, played):
+    taped, own = with_and_without_tapes(monkeypatch, make_model())
+    assert (taped, len(set(played)) > 1) == (own, True)
 
 
 def test_a_tape_gives_them_in_bf16(monkeypatch, played):

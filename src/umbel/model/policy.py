@@ -32,6 +32,7 @@ class Policy(nn.Module):
         self.limit: Limit = length_limit(model.config)
         self.layers = _layers(model)
         self.recording: Recording | None = None  # of the sampler's passes, where that is in use
+        self.tape_matched = False  # whether a decoding tape has given the model's own bits
         self._configs = attention_configs(model)
 
     @cached_property

@@ -1,5 +1,7 @@
 """Decoding's forward passes. On a CPU, those that repeat an earlier one are played from a tape."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,7 @@ from umbel.model.policy import Policy
 from umbel.model.tape import Diverged, Tape
 from umbel.sampling.cache import DecodeLayout
 
-_PASSES_BEFORE_TAPING = 8  # so few do not repay the making and checking of a tape
+_PASSES_BEFORE_TAPING = 5  # with the same rows. Making a tape costs what about that many save
 
 
 class Passes:
@@ -17,32 +19,29 @@ class Passes:
         self._policy, self._layout = policy, layout
         self._may_tape = policy.model.device.type == "cpu" and not _is_hooked(policy.model)
         self._tape: Tape | None = None
-        self._is_checked = False
-        self._count = self._rows = 0
+        self._rows = self._repeats = 0
 
     def logits(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
         """[rows, 1, vocabulary] from two [rows, 1]."""
         inputs = input_ids, position_ids
-        self._count += 1
         if len(input_ids) != self._rows:  # a tape holds its sizes
-            self._rows, self._tape = len(input_ids), None
-        elif self._tape:
+            self._rows, self._repeats, self._tape = len(input_ids), 0, None
+        self._repeats += 1
+        if self._tape:
             return self._played(self._tape, *inputs)
-        elif self._may_tape and self._count > _PASSES_BEFORE_TAPING:
+        if self._may_tape and self._repeats > _PASSES_BEFORE_TAPING:
             self._tape = Tape(self._own, inputs)
             return self._tape.first_output
         return self._own(*inputs)
 
     def _played(self, tape: Tape, *inputs: Tensor) -> Tensor:
         self._layout.rewind()
-        try:
+        with suppress(Diverged):  # as where the model's Python hands tokens to experts
             logits = tape.play(inputs)
             # Work that bypasses torch's Python interface is on no tape, and would show here.
-            if self._is_checked or torch.equal(logits, self._own(*inputs)):
-                self._is_checked = True
+            if self._policy.tape_matched or torch.equal(logits, self._own(*inputs)):
+                self._policy.tape_matched = True
                 return logits
-        except Diverged:  # as where the model's Python hands tokens to experts
-            pass
         self._may_tape, self._tape = False, None
         return self._own(*inputs)
 
