@@ -112,8 +112,7 @@ class _Recorder(TorchFunctionMode):
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        name = function.__name__
-        name = function.__self__.__name__ if name == "__get__" else name
+        name = _name(function)
         if name in _FIXED or not self.is_whole:
             return result
         self._read = []
@@ -143,6 +142,12 @@ class _Recorder(TorchFunctionMode):
             self._read.append(self.numbers[id(value)])
             return _Made(self._read[-1])
         return _within(value, self._marked)
+
+
+def _name(function: Any) -> str:
+    """A function's, or that of the attribute which it reads."""
+    name = getattr(function, "__name__", "")
+    return _name(function.__self__) if name == "__get__" else name
 
 
 def _filled(value: Any, tensors: Sequence[Tensor]) -> Any:
