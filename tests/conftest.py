@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
+from umbel.native import library
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -48,6 +49,18 @@ def imports_out_of_the_collectors_way():
     """Every run ends with a full collection, which would walk all of torch and transformers."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def without_c_kernels():
+    with library.suspended():
+        yield
+
+
+@pytest.fixture(params=["C", "torch"])
+def either_kernels(request):
+    if request.param == "torch":
+        request.getfixturevalue("without_c_kernels")
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """What only makes decoding faster on a CPU: tapes, and repacked weights."""
 
+import peft
 import pytest
 import torch
 
@@ -7,6 +8,7 @@ from tests.test_sampling import assert_logprobs_are_the_models_own, ending_often
 from tests.tiny import ARCHITECTURES, make_model, make_policy, make_prompt, make_tokenizer
 from umbel.config.schema import SamplingConfig
 from umbel.model import repacking
+from umbel.model.hardware import has_native_bfloat16
 from umbel.model.network import Network
 from umbel.model.policy import Policy
 from umbel.model.tape import Diverged, Tape, one_call
@@ -52,6 +54,7 @@ def test_a_tape_is_made_again_when_rows_have_ended(monkeypatch, played):
     assert (taped, len(set(played)) > 1) == (own, True)
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_a_tape_gives_them_in_bf16(monkeypatch, played):
     taped, own = with_and_without_tapes(monkeypatch, make_model(dtype=torch.bfloat16))
     assert (taped, len(played) > 5) == (own, True)
@@ -122,9 +125,34 @@ def test_mkls_layout_serves_every_number_of_rows(packed_for, threads):
 
 
 @pytest.mark.parametrize("intel", [False, True])
-def test_either_library_gives_the_models_own_logprobs(monkeypatch, intel):
+@pytest.mark.usefixtures("either_kernels")
+def test_each_library_gives_the_models_own_logprobs(monkeypatch, intel):
     monkeypatch.setattr(repacking, "is_intel", lambda: intel)
     monkeypatch.setattr(repacking, "_FEWEST_FOR_MKL", 0)
     model = ending_often(make_model("qwen2"))
     assert make_policy(model)[0].fast
     assert_logprobs_are_the_models_own(model, sample(model, rows=7, max_tokens=16))
+
+
+@pytest.mark.usefixtures("either_kernels")
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "down_proj"]])
+@pytest.mark.parametrize("rank", [3, 16])
+def test_adapters_in_bf16_are_joined_to_their_layers_without_being_merged(targets, rank):
+    if not has_native_bfloat16(torch.device("cpu")):
+        pytest.skip("bf16 weights are repacked only where the processor has bf16 instructions")
+    settings = peft.LoraConfig(
+        r=rank, lora_alpha=5, target_modules=targets, init_lora_weights=False
+    )
+    model = peft.get_peft_model(make_model("qwen2", torch.bfloat16), settings).get_base_model()
+    policy, attention = Policy(model), model.model.layers[0].self_attn
+    layers = attention.q_proj, attention.k_proj, attention.v_proj
+    for layer in layers:
+        layer.bias.data.normal_()
+    inputs = torch.randn(5, 1, model.config.hidden_size).bfloat16()
+    with torch.no_grad():
+        expected = [layer(inputs).float() for layer in layers]
+        with repacking.repacked_linears(model, policy.wiring, 5):
+            assert all("forward" in vars(layer) for layer in layers)
+            for layer, own in zip(layers, expected, strict=True):
+                assert (layer(inputs) - own).norm() < 0.01 * own.norm()
+        assert (layers[0].base_layer(inputs) - expected[0]).norm() > 0.03 * expected[0].norm()

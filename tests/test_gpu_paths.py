@@ -73,7 +73,7 @@ def slow_flash_backward(grad, query, key, value, output, logsumexp, queries, key
 
 
 @pytest.fixture
-def flash_twin(monkeypatch):
+def flash_twin(monkeypatch, without_c_kernels):
     calls = []
     monkeypatch.setattr(varlen, "_distrusted", set())
     monkeypatch.setattr(varlen, "_has_flash", lambda device: True)
@@ -87,7 +87,8 @@ def flash_twin(monkeypatch):
 def test_all_segments_at_once_give_the_models_own_gradient_and_samples(flash_twin, name):
     model, groups = make_model(name), awkward_groups()
     policy, path = make_policy(model)
-    assert path.summary == "fast path: it matches the model's own forward pass and gradient"
+    assert path.summary.startswith("fast path")
+    assert "portable" not in path.summary
     expected = obvious_gradient(model, groups)
     for budget in (1, 22, 45, 1000):
         flash_twin.clear()

@@ -91,6 +91,7 @@ def members_of(groups):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.usefixtures("either_kernels")
 def test_logprobs_and_gradient_equal_the_models_own_however_the_step_is_cut(name):
     model, groups = make_model(name), awkward_groups()
     policy, path = make_policy(model, temperature=0.7)
@@ -127,6 +128,7 @@ def test_checkpointing_recomputes_layers_and_keeps_the_gradient(name):
     assert_same_gradient(found, expected)
 
 
+@pytest.mark.usefixtures("without_c_kernels")
 def test_the_portable_kernels_give_the_same_gradient(monkeypatch):
     monkeypatch.setattr(kernels, "has_cpu_flash", lambda: False)
     monkeypatch.setattr(kernels, "_SCORES_AT_ONCE", 100)
@@ -144,6 +146,7 @@ def test_whole_logits_give_the_same_gradient():
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.usefixtures("either_kernels")
 def test_random_trees_give_the_same_gradient(seed):
     draw = random.Random(seed)
 
@@ -161,6 +164,7 @@ def test_random_trees_give_the_same_gradient(seed):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("either_kernels")
 def test_half_precision_takes_the_fast_path_and_accumulates_in_fp32(dtype):
     groups = awkward_groups()
     policy, path = make_policy(make_model(dtype=dtype, initializer_range=0.05))
@@ -214,6 +218,7 @@ def test_only_one_chunk_of_logits_is_ever_kept():
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
+@pytest.mark.usefixtures("either_kernels")
 def test_a_linear_head_keeps_few_logits_and_gives_the_plain_gradient(temperature, monkeypatch):
     monkeypatch.setitem(linear_head._LOGITS_KEPT, "cpu", 2**22)
     torch.manual_seed(0)
@@ -244,6 +249,7 @@ def test_only_a_head_with_no_scale_or_cap_counts_as_linear(name, linear):
 @pytest.mark.parametrize(
     ("name", "fused"), [("llama", 5), ("qwen3", 9), ("gemma3", 0), ("cohere", 0), ("gpt2", 0)]
 )
+@pytest.mark.usefixtures("either_kernels")
 def test_only_plain_rms_norms_are_fused_and_they_keep_the_gradient(name, fused):
     model, groups = make_model(name), awkward_groups()
     for parameter in (each for each in model.parameters() if each.ndim == 1):

@@ -48,6 +48,7 @@ def test_mixing_between_tokens_that_the_config_hides_is_caught():
     assert "plain path: tree attention differs" in make_policy(model)[1].summary
 
 
+@pytest.mark.usefixtures("without_c_kernels")
 def test_a_wrong_backward_kernel_is_caught(monkeypatch):
     right = kernels.attend_backward
     monkeypatch.setattr(kernels, "attend_backward", lambda *a: [1.1 * g for g in right(*a)])

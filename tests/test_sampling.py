@@ -42,6 +42,7 @@ def assert_logprobs_are_the_models_own(model, groups, temperature=1.0):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.usefixtures("either_kernels")
 def test_sampler_logprobs_are_the_models_own(name):
     model = ending_often(make_model(name))
     assert_logprobs_are_the_models_own(model, sample(model, rows=7))
@@ -68,6 +69,7 @@ def test_logprobs_depend_on_the_temperature_and_on_no_filter(engine, settings):
 
 @pytest.mark.parametrize("prompts", [PROMPTS, [(5,)], [(5,), (6, 7)], [ROOT, ROOT], LONG_ROOTED])
 @pytest.mark.parametrize("rows", [1, 2, 5, 64])
+@pytest.mark.usefixtures("either_kernels")
 def test_shared_prompts_and_refilled_rows_give_the_plain_engines_tokens(prompts, rows):
     model = ending_often(make_model())
     expected = ids_of(sample(model, prompts, engine="plain", max_tokens=20))
@@ -75,6 +77,7 @@ def test_shared_prompts_and_refilled_rows_give_the_plain_engines_tokens(prompts,
     assert ids_of(sample(model, prompts, rows=rows, max_tokens=20)) == expected
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_products_of_one_input_are_joined_even_if_only_some_have_a_bias():
     model = make_model("qwen2")
     for layer in model.model.layers:
@@ -86,6 +89,7 @@ def test_products_of_one_input_are_joined_even_if_only_some_have_a_bias():
     assert_logprobs_are_the_models_own(model, sample(model))
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_the_cache_grows_with_long_completions():
     model = make_model()
     groups = sample(model, PROMPTS[:2], rows=4, max_tokens=150)
@@ -114,6 +118,7 @@ def test_the_seed_decides_the_tokens_and_torchs_generator_does_not():
 
 
 @both_engines
+@pytest.mark.usefixtures("either_kernels")
 def test_saved_sampling_defaults_never_leak_in(engine):
     model = make_model()
     model.generation_config.update(do_sample=True, top_k=1, top_p=0.001, temperature=0.01)
@@ -163,6 +168,7 @@ def test_sampling_uses_the_weights_as_they_are_now():
     assert_logprobs_are_the_models_own(model, engine.sample(requests, settings))
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_weights_that_are_not_numbers_get_a_message():
     model = make_model()
     engine = make_policy(model)[1].engine
@@ -198,6 +204,7 @@ def test_the_repetition_penalty_is_that_of_transformers():
     assert not torch.equal(found, logits.argmax(-1))
 
 
+@pytest.mark.usefixtures("either_kernels")
 def test_extreme_random_numbers_never_choose_an_impossible_token():
     logits = torch.tensor([[-torch.inf, 0, 0, -torch.inf]] * 2)
     ids, _, entropy = choose_tokens(logits, torch.tensor([0.0, 1.0]), None, SamplingConfig())

@@ -20,6 +20,7 @@ from umbel.model.packing import Member, padded_pack, tree_pack
 from umbel.model.policy import Policy
 from umbel.model.recording import Recording
 from umbel.model.replay import ReplayError
+from umbel.native import library
 from umbel.sampling.builtin import BuiltinEngine
 from umbel.sampling.engine import Engine, Request
 from umbel.sampling.plain import PlainEngine
@@ -69,10 +70,16 @@ def choose_path(
         )
         return training or _failure(lambda: _require_same_sampling(builtin, model, members))
 
-    of_flash = None
-    if not why_not and (why_not := trial()) and varlen.is_in_use(model.device):
-        varlen.distrust(model.device)
-        of_flash, why_not = why_not, trial()
+    of_flash, on_cpu = None, model.device.type == "cpu"
+    if not why_not and (why_not := trial()):
+        if varlen.is_in_use(model.device):
+            varlen.distrust(model.device)
+            of_flash, why_not = why_not, trial()
+        elif on_cpu and not library.why_none(model.dtype):
+            with library.suspended():
+                of_kernels, why_not = why_not, trial()
+            if not why_not:
+                library.distrust(model.dtype, f"with them {of_kernels}")
     policy.fast = not why_not
     if why_not:
         halving = _failure(lambda: require_same_training(policy, padded_pack(members), "the head"))
@@ -98,6 +105,8 @@ def choose_path(
     summary = "fast path: it matches the model's own forward pass and gradient"
     if of_flash:
         summary += f"; attention is portable and slower, as with the flash kernels {of_flash}"
+    if on_cpu and (no_kernels := library.why_none(model.dtype)):
+        summary += f"; it is slower without its C kernels, as {no_kernels}"
     if limit.tokens < math.inf:
         summary += f"; sequences over {limit.tokens} tokens ({limit.cause}) take the plain path"
     if sampling.engine == "plain":

@@ -50,10 +50,14 @@ def has_native_bfloat16(device: torch.device) -> bool:
     try:
         # oneDNN obeys ONEDNN_MAX_CPU_ISA, but also says yes where it emulates on plain AVX-512.
         return torch.ops.mkldnn._is_mkldnn_bf16_supported() and (
-            torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+            torch.cpu._is_avx512_bf16_supported() or has_amx()
         )
     except (AttributeError, RuntimeError):
         return False
+
+
+def has_amx() -> bool:
+    return getattr(torch.cpu, "_is_amx_tile_supported", bool)()
 
 
 @cache

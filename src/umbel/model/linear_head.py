@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from umbel.native import softmax
+from umbel.native.library import library_for
+
 _LOGITS_AT_ONCE = {"cpu": 2**20}
 _LOGITS_AT_ONCE_ELSEWHERE = 2**25
 _LOGITS_KEPT = {"cpu": 2**26}  # for the backward pass, which computes the rest again
@@ -35,17 +38,17 @@ class _LinearLogprobs(torch.autograd.Function):
         chosen, sums = hidden.new_zeros(len(hidden), dtype=torch.float32), []
         room = _LOGITS_KEPT.get(hidden.device.type, 0) if has_backward else 0
         kept = []
-        for rows, column, inside in _blocks(hidden, weight, target_ids):
-            logits = _logits(hidden, weight[rows], temperature)
+        for rows in _blocks(hidden, weight):
+            logits = hidden @ weight[rows].T
+            column, inside = _within(target_ids - rows.start, logits)
             chosen = torch.where(inside, logits.gather(1, column)[:, 0], chosen)
-            largest, weights = _exponentiate(logits)
-            sums.append(weights.sum(1).log_() + largest)
-            if (room := room - weights.numel()) >= 0:
-                kept += [largest, weights]
+            sums.append(_logsumexp(logits, temperature))
+            if (room := room - logits.numel()) >= 0:
+                kept.append(logits)
         logsumexp = torch.stack(sums).logsumexp(0)
         ctx.save_for_backward(hidden, weight, target_ids, logsumexp, *kept)
         ctx.temperature = temperature
-        return chosen - logsumexp
+        return chosen / temperature - logsumexp
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -53,38 +56,47 @@ class _LinearLogprobs(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         factor = grad / ctx.temperature
-        for number, (rows, column, inside) in enumerate(_blocks(hidden, weight, target_ids)):
-            largest, weights = kept[2 * number : 2 * number + 2] or _exponentiate(
-                _logits(hidden, weight[rows], ctx.temperature)
-            )
-            # d logprob / d logits = (one-hot - softmax) / temperature
-            grad_logits = weights * (-factor * (largest - logsumexp).exp_())[:, None]
-            grad_logits.scatter_add_(1, column, (factor * inside)[:, None])
-            grad_logits = grad_logits.to(hidden.dtype)
+        for number, rows in enumerate(_blocks(hidden, weight)):
+            logits = kept[number] if number < len(kept) else hidden @ weight[rows].T
+            columns = target_ids - rows.start
+            grad_logits = _gradient(logits, ctx.temperature, logsumexp, factor, columns)
             grad_hidden += grad_logits @ weight[rows]
             if grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
         return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
 
 
-def _blocks(
-    hidden: Tensor, weight: Tensor, target_ids: Tensor
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each block's rows of the weight, the targets' columns in it [tokens, 1], and which targets
-    really are inside it [tokens]."""
+def _blocks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
+    """Each block's rows of the weight."""
     at_once = _LOGITS_AT_ONCE.get(hidden.device.type, _LOGITS_AT_ONCE_ELSEWHERE)
     size = max(1, at_once // len(hidden) // 128) * 128
-    for start in range(0, len(weight), size):
-        column = (target_ids - start).clamp(0, min(size, len(weight) - start) - 1)
-        yield slice(start, start + size), column[:, None], column == target_ids - start
+    return (slice(start, start + size) for start in range(0, len(weight), size))
 
 
-def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = (hidden @ weight.T).float()
-    return logits if temperature == 1 else logits.div_(temperature)
+def _within(columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest columns that `logits` has [tokens, 1], and which are the real ones [tokens]."""
+    nearest = columns.clamp(0, logits.shape[1] - 1)
+    return nearest[:, None], nearest == columns
 
 
-def _exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's largest logit [tokens], and exp(logits - largest) in the place of `logits`."""
-    largest = logits.amax(1)
-    return largest, logits.sub_(largest[:, None]).exp_()
+def _logsumexp(logits: Tensor, temperature: float) -> Tensor:
+    if library := library_for(logits):
+        return softmax.logsumexp(library, logits, temperature)
+    largest = logits.amax(1).float() / temperature
+    return _exponentials(logits, temperature, largest).sum(1).log_() + largest
+
+
+def _gradient(
+    logits: Tensor, temperature: float, logsumexp: Tensor, factor: Tensor, columns: Tensor
+) -> Tensor:
+    """factor * (one-hot - softmax)"""
+    if library := library_for(logits):
+        return softmax.logits_gradient(library, logits, temperature, logsumexp, factor, columns)
+    column, inside = _within(columns, logits)
+    grad = _exponentials(logits, temperature, logsumexp).mul_(-factor[:, None])
+    return grad.scatter_add_(1, column, (factor * inside)[:, None]).to(logits.dtype)
+
+
+def _exponentials(logits: Tensor, temperature: float, offset: Tensor) -> Tensor:
+    """exp(logits / temperature - offset), in fp32."""
+    return torch.add(-offset[:, None], logits, alpha=1 / temperature).exp_()

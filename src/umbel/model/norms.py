@@ -11,6 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from umbel.model.forwards import forwards_replaced
+from umbel.model.tape import one_call
+from umbel.native import norms
+from umbel.native.library import Library, library_for
+
+_by_kernel = one_call(norms.normalized)
 
 
 def fused_norms(model: Any) -> AbstractContextManager[None]:
@@ -28,6 +33,9 @@ def _fused(module: Any) -> Callable[..., Tensor] | None:
         weight = module.weight
         if more or keywords or not inputs.is_cpu or inputs.dtype != weight.dtype:
             return ordinary(inputs, *more, **keywords)
+        if library := library_for(inputs):
+            compute = _KernelNorm.apply if torch.is_grad_enabled() else _by_kernel
+            return compute(library, inputs, weight, epsilon)
         if torch.is_grad_enabled():
             return _Norm.apply(inputs, weight, floor)
         return _normalized(inputs, weight, floor)[0]
@@ -74,3 +82,18 @@ class _Norm(torch.autograd.Function):
         # That fused kernel also passes a gradient through the mean, which this norm leaves in.
         grad_inputs += (grad @ weight)[..., None] * factor / len(weight)
         return grad_inputs, grad_weight, None
+
+
+class _KernelNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, library: Library, inputs: Tensor, weight: Tensor, epsilon: float
+    ) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.library, ctx.epsilon = library, epsilon
+        return norms.normalized(library, inputs, weight, epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        return None, *norms.gradients(ctx.library, grad, inputs, weight, ctx.epsilon), None

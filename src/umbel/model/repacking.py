@@ -9,9 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from umbel.model.forwards import forwards_replaced
-from umbel.model.hardware import has_native_bfloat16, is_intel, onednn_enabled
+from umbel.model.hardware import has_amx, has_native_bfloat16, is_intel, onednn_enabled
 from umbel.model.lora_products import PlainLora, plain_loras
+from umbel.model.tape import one_call
 from umbel.model.wiring import Wiring, linear_products
+from umbel.native import products as native
+from umbel.native.library import library_for
+
+Multiply = Callable[[Tensor], Tensor]
 
 _MOST_ROWS = 128  # with more, the ordinary product is as fast
 _FEWEST_FOR_MKL = 2**18  # values in a weight: MKL reserves megabytes for even the smallest
@@ -23,12 +28,8 @@ def repacked_linears(model: Any, wiring: Wiring, rows: int) -> AbstractContextMa
         return forwards_replaced({})
     loras = {lora.layer: lora for lora in plain_loras(model)}
     products, siblings = linear_products(model), wiring.siblings
-    if model.dtype != torch.float32:
-        # Merged in bf16, a young adapter would round away, and the sampler not follow the trainer.
-        products = [loras[each].base if each in loras else each for each in products]
-        siblings = [each for each in siblings if not loras.keys() & each]
     joined = {module for each in siblings for module in each}
-    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
+    forwards: dict[nn.Module, Multiply] = {}
     for modules in (*siblings, *([each] for each in products if each not in joined)):
         product = _Product([loras.get(module, module) for module in modules], rows)
         for number, module in enumerate(modules):
@@ -53,19 +54,13 @@ class _Product:
     """One product for layers that read the same input. The first to be called computes it."""
 
     def __init__(self, layers: Sequence[Any], rows: int) -> None:
-        weights, biases = zip(*map(_weight_and_bias, layers), strict=True)
-        self._widths = [len(weight) for weight in weights]
-        joined_bias = None
-        if any(bias is not None for bias in biases):
-            pairs = zip(weights, biases, strict=True)
-            joined_bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in pairs])
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0].detach()
-        self._multiply = (_by_mkl if _suits_mkl(weight) else _by_onednn)(weight, joined_bias, rows)
-        self._most_values = _MOST_ROWS * weight.shape[1]
+        self._widths = [_base(layer).out_features for layer in layers]
+        self._multiply = one_call(_joined(layers, rows))
+        self._most_values = _MOST_ROWS * _base(layers[0]).in_features
         self._inputs: Tensor | None = None
         self._waiting: dict[int, Tensor] = {}  # outputs for `_inputs` that were not yet asked for
 
-    def output(self, number: int, ordinary: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    def output(self, number: int, ordinary: Multiply, inputs: Tensor) -> Tensor:
         if inputs is not self._inputs or number not in self._waiting:
             if not 0 < inputs.numel() <= self._most_values:
                 return ordinary(inputs)
@@ -77,13 +72,45 @@ class _Product:
         return self._waiting.pop(number)
 
 
-def _by_onednn(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+def _joined(layers: Sequence[Any], rows: int) -> Multiply:
+    """The outputs of `layers`, side by side."""
+    bases, bias = [_base(layer) for layer in layers], None
+    if any(base.bias is not None for base in bases):
+        zeros = bases[0].weight.new_zeros
+        bias = torch.cat([zeros(b.out_features) if b.bias is None else b.bias for b in bases])
+    loras = [layer for layer in layers if isinstance(layer, PlainLora)]
+    if not loras or bases[0].weight.dtype == torch.float32:
+        weights = [each.merged_weight() if each in loras else each.weight for each in layers]
+        return _repacked(torch.cat(weights) if len(weights) > 1 else weights[0], bias, rows)
+    # Merged in bf16, a young adapter would round away, and the sampler not follow the trainer.
+    # So its narrow outputs become more inputs: [x, down(x)] @ [weight, scaling * up].T
+    weight = torch.cat([base.weight for base in bases])
+    ups = (
+        each.up.weight * each.scaling if each in loras else weight.new_zeros(each.out_features, 0)
+        for each in layers
+    )
+    wide = _repacked(torch.cat([weight, torch.block_diag(*ups).to(weight.dtype)], 1), bias, rows)
+    narrow = _repacked(torch.cat([each.down.weight for each in loras]).to(weight.dtype), None, rows)
+    return lambda inputs: wide(torch.cat([inputs, narrow(inputs)], -1))
+
+
+def _repacked(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    weight = weight.detach()
+    if _suits_mkl(weight):
+        return _by_mkl(weight, bias, rows)
+    suits_amx = weight.dtype == torch.bfloat16 and has_amx()  # which only oneDNN uses
+    if not suits_amx and weight.shape[1] % 2 == 0 and (library := library_for(weight)):
+        return native.linear(library, weight, bias)
+    return _by_onednn(weight, bias, rows)
+
+
+def _by_onednn(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
 
 
-def _by_mkl(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
+def _by_mkl(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
     packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, rows)
     multiply, width = torch.ops.mkl._mkl_linear.default, weight.shape[1]
     # MKL's layout serves any number of rows, as CTranslate2 also relies on. Told the number at
@@ -98,7 +125,5 @@ def _suits_mkl(weight: Tensor) -> bool:
     return is_large and is_intel() and hasattr(torch.ops.mkl, "_mkl_linear")
 
 
-def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
-    if isinstance(layer, PlainLora):
-        return layer.merged_weight(), layer.base.bias
-    return layer.weight, layer.bias
+def _base(layer: Any) -> nn.Linear:
+    return layer.base if isinstance(layer, PlainLora) else layer

@@ -1,12 +1,15 @@
 """Attention over a prefix tree whose tokens are laid out depth first in one row."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from umbel.model import kernels, varlen
+from umbel.native.attention import Span, Spans, attention_library
+from umbel.native.library import Library
 
 
 class Segment(NamedTuple):
@@ -23,6 +26,9 @@ class Tree:
     def __init__(self, segments: Sequence[Segment]) -> None:
         filled = [segment for segment in segments if segment.end > segment.start]
         self._filled = filled
+        self.spans = [
+            Span(0, 0, start, end - start, start, last, True) for start, end, last in filled
+        ]
         self._plan: varlen.Plan | None = None
         # Neighbours of one length form a batch without a copy: (tokens, how many segments).
         self.causal_parts: list[tuple[slice, int]] = []
@@ -43,7 +49,13 @@ class Tree:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # query: [1, heads, tokens, width]; key, value: [1, key heads, tokens, width]
+        if library := attention_library(query, value):
+            return _SpanAttention.apply(query, key, value, library, self._table, scale)
         return _TreeAttention.apply(query, key, value, self, scale)
+
+    @cached_property
+    def _table(self) -> Spans:
+        return Spans(self.spans)
 
     def plan(self, query: Tensor, value: Tensor) -> varlen.Plan | None:
         """For kernels that take all segments at once, where there are such."""
@@ -71,6 +83,31 @@ class Tree:
             more = kernels.attend(query[:, :, readers], key[:, :, read], value[:, :, read], scale)
             output[:, :, readers], logsumexp[:, :, readers] = kernels.merge(so_far, more)
         return output, logsumexp
+
+
+class _SpanAttention(torch.autograd.Function):
+    """The whole tree in one call of a C kernel. `_TreeAttention` is its twin."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        library: Library,
+        spans: Spans,
+        scale: float,
+    ) -> Tensor:
+        found = spans.attend(library, query, [(key, value)], scale)
+        ctx.save_for_backward(query, key, value, *found)
+        ctx.library, ctx.spans, ctx.scale = library, spans, scale
+        return found[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, output, logsumexp = ctx.saved_tensors
+        grads = ctx.spans.attend_backward(ctx.library, grad, inputs, (output, logsumexp), ctx.scale)
+        return *grads, None, None, None
 
 
 class _TreeAttention(torch.autograd.Function):

@@ -1,7 +1,8 @@
 """The keys and values of decoding: one root, a branch per prompt, and a leaf per row."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn.functional import pad
 
 from umbel.model import kernels
 from umbel.model.tape import one_call
+from umbel.native.attention import Span, Spans, attention_library
 from umbel.sampling.prefill import Layers
 
 _FIRST_LEAF_TOKENS = 64
@@ -29,6 +31,7 @@ class Branches:
         prompts = list(dict.fromkeys(prompt_of_row))
         if set(prompts) != set(self._lengths):
             self._stack({p: new[p] if p in new else self._branch(p) for p in prompts})
+        self._prompt_of_row = prompt_of_row
         if not self.layers:
             return
         # Rows are seated in a [prompts, seats] grid; the seats left over repeat row 0.
@@ -56,6 +59,13 @@ class Branches:
         return found[0].index_select(0, self._seat_of_row), found[1].index_select(
             0, self._seat_of_row
         )
+
+    def spans(self, source: int) -> Iterator[Span]:
+        """One for each run of rows that read the same prompt."""
+        end, order = 0, list(self._lengths)
+        for prompt, rows in groupby(self._prompt_of_row):
+            first, end = end, end + len(list(rows))
+            yield Span(source, order.index(prompt), 0, self._lengths[prompt], first, end)
 
     def _branch(self, prompt: int) -> Layers:
         row, length = list(self._lengths).index(prompt), self._lengths[prompt]
@@ -90,26 +100,35 @@ class Leaves:
 
     def begin_burst(self, lengths: list[int], device: torch.device) -> None:
         """`lengths` counts the tokens that each row holds."""
+        self._lengths, self._written = lengths, 0  # the latter counts the burst's tokens
         self._longest, self._is_even = max(lengths), min(lengths) == max(lengths)
+        self._rows_in_use = torch.arange(len(lengths), device=device)
         self._places = torch.tensor(lengths, device=device) - 1  # of each row's newest token
 
     def begin_token(self) -> None:
         self._longest, self._places = self._longest + 1, self._places + 1
+        self._written += 1
+        self._mask: Tensor | None = None
 
-    def attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> tuple[Tensor, Tensor]:
-        if layer == 0:
-            self._mask = None if self._is_even else _mask(self._places + 1, self._longest, key)
-            self._indices: dict[torch.Size, Tensor] = {}
-        used = []
-        for held, new in zip(self._with_room(layer, key, value), (key, value), strict=True):
-            if new.shape not in self._indices:
-                self._indices[new.shape] = self._places.view(-1, 1, 1, 1).expand(new.shape)
-            held.scatter_(2, self._indices[new.shape], new)
-            rows, heads, _, width = new.shape
-            used.append(held.as_strided((rows, heads, self._longest, width), held.stride()))
-        return kernels.attend(query, used[0], used[1], scale, mask=self._mask)
+    def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add each row's newest token. Returns all that the layer holds, unused room included."""
+        layer_held = self._with_room(layer, key, value)
+        for held, new in zip(layer_held, (key, value), strict=True):
+            if self._is_even:
+                held[: len(new), :, self._longest - 1 : self._longest] = new
+            else:  # `scatter_` would copy all of a bf16 `held` to fp32 and back
+                held[self._rows_in_use, :, self._places] = new[:, :, 0]
+        return layer_held
+
+    def attend(self, layer: int, query: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        key, value = (held[: len(query), :, : self._longest] for held in self._layers[layer])
+        if self._mask is None and not self._is_even:
+            self._mask = _mask(self._places + 1, self._longest, key)
+        return kernels.attend(query, key, value, scale, mask=self._mask)
+
+    def spans(self, source: int) -> Iterator[Span]:
+        for row, length in enumerate(self._lengths):
+            yield Span(source, row, 0, length + self._written, row, row + 1)
 
     def _with_room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer == len(self._layers):
@@ -130,22 +149,40 @@ class DecodeLayout:
     def __init__(self, root: Layers, branches: Branches, leaves: Leaves) -> None:
         self._root, self._branches, self._leaves = root, branches, leaves
         self._layer = 0
+        self._spans: Spans | None = None  # of the pass at hand
 
     def rewind(self) -> None:
         """Before each pass. One that is made twice writes the same keys to the same places."""
-        self._layer = 0
+        self._layer, self._spans = 0, None
 
     @one_call
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        # [rows, heads, 1, width] -> [rows, key heads, heads per key head, width]
-        rows, heads, _, width = query.shape
-        query = query.reshape(rows, key.shape[1], -1, width)
-        parts = [self._leaves.attend(self._layer, query, key, value, scale)]
+        # query: [rows, heads, 1, width]
+        layer, self._layer = self._layer, self._layer + 1
+        leaves = self._leaves.write(layer, key, value)
+        library = attention_library(query, value)
+        if not library:
+            return self._attend_in_parts(layer, query, key.shape[1], scale)
+        self._spans = self._spans or Spans(self._all_spans(len(query)))
+        sources = [leaves, *(each[layer] for each in (self._branches.layers, self._root) if each)]
+        output, _ = self._spans.attend(library, query.transpose(0, 2), sources, scale)
+        return output.transpose(0, 2)
+
+    def _all_spans(self, rows: int) -> Iterator[Span]:
+        yield from self._leaves.spans(0)
         if self._branches.layers:
-            parts.append(self._branches.attend(self._layer, query, scale))
+            yield from self._branches.spans(1)
         if self._root:
-            parts.append(_attend_together(query, *self._root[self._layer], scale, None))
-        self._layer += 1
+            yield Span(1 + bool(self._branches.layers), 0, 0, self._root[0][0].shape[2], 0, rows)
+
+    def _attend_in_parts(self, layer: int, query: Tensor, key_heads: int, scale: float) -> Tensor:
+        rows, heads, _, width = query.shape
+        query = query.reshape(rows, key_heads, -1, width)  # [rows, key heads, sharers, width]
+        parts = [self._leaves.attend(layer, query, scale)]
+        if self._branches.layers:
+            parts.append(self._branches.attend(layer, query, scale))
+        if self._root:
+            parts.append(_attend_together(query, *self._root[layer], scale, None))
         return kernels.merged_output(parts).to(query.dtype).reshape(rows, heads, 1, -1)
 
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from umbel.config.schema import SamplingConfig
 from umbel.model.head import tempered_logprobs
+from umbel.native import softmax
+from umbel.native.library import library_for
 
 _USUAL_NUCLEUS = 1024  # sorting this many tokens nearly always finds where top-p ends
 
@@ -17,6 +19,8 @@ def choose_tokens(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's token, its log-prob and the entropy, all [rows]. Off a CPU, nothing here waits
     for the device."""
+    if not settings.filters and (library := library_for(logits)):
+        return softmax.draw(library, logits, settings.temperature, uniforms)
     logprobs = tempered_logprobs(logits, settings.temperature)
     weights = logprobs.exp()
     entropy = -(weights * logprobs).nansum(-1)  # an impossible token gives 0 * -inf

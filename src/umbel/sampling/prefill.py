@@ -10,6 +10,7 @@ from umbel.model import kernels
 from umbel.model.packing import Ids
 from umbel.model.policy import Policy
 from umbel.model.tree import Segment, Tree
+from umbel.native.attention import Span, Spans, attention_library
 
 # Per attention call of the model, in order: keys and values, each [rows, key heads, tokens, width].
 # Empty where there are no tokens.
@@ -47,8 +48,12 @@ class _Keeper:
         self._tree, self._root = tree, root
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        parts = [self._tree.attend_with_logsumexp(query, key, value, scale)]
-        if self._root:
-            parts.append(kernels.attend(query, *self._root[len(self.layers)], scale))
+        root = self._root[len(self.layers) :][:1]
         self.layers.append((key.contiguous(), value.contiguous()))
+        if library := attention_library(query, value):
+            before = [Span(1, 0, 0, keys.shape[2], 0, query.shape[2]) for keys, _ in root]
+            spans = Spans(before + self._tree.spans)
+            return spans.attend(library, query, [self.layers[-1], *root], scale)[0]
+        parts = [self._tree.attend_with_logsumexp(query, key, value, scale)]
+        parts += [kernels.attend(query, *pair, scale) for pair in root]
         return kernels.merged_output(parts).to(query.dtype)

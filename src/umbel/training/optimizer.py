@@ -15,6 +15,8 @@ from umbel.errors import InputError
 from umbel.training.algorithms import make_algorithm
 from umbel.training.schedule import learning_rate
 
+_VALUES_AT_ONCE = 2**18
+
 
 class Optimizer:
     def __init__(self, weights: Replicas, config: OptimizerConfig, total_updates: int) -> None:
@@ -100,7 +102,13 @@ class Optimizer:
 
 def _move_gradient(parameter: Tensor, master: Tensor) -> None:
     assert parameter.grad is not None
-    master.grad = (
-        parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-    )
-    parameter.grad = None
+    grad, parameter.grad = parameter.grad, None
+    if master.grad is None:
+        master.grad = grad.float()
+    elif grad.is_cpu and grad.ndim > 1:
+        # A CPU first makes an fp32 copy of what it adds. That of a piece stays in the cache.
+        rows = max(1, _VALUES_AT_ONCE // grad[0].numel())
+        for total, piece in zip(master.grad.split(rows), grad.split(rows), strict=True):
+            total.add_(piece)
+    else:
+        master.grad.add_(grad)

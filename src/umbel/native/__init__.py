@@ -1,0 +1,1 @@
+"""Optional C kernels for x86 CPUs. Whoever calls one also holds its twin, written in torch."""
