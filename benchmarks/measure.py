@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.workloads import Workload, timed
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name, peak_bytes
+from umbel.native.library import why_none
 
 MEANS = "seconds", "sampling_seconds", "prompt_tokens", "completion_tokens", "flat_groups"
 
@@ -48,5 +49,6 @@ def measure(
         "update_seconds": result["seconds"] - result["sampling_seconds"],
         "peak_gigabytes": peak_bytes(device) / 1e9,
         "gflops": rates + product_gflops(device, chosen),
-        "hardware": f"{dtype_name(chosen)} on {device}, {torch.get_num_threads()} threads",
+        "hardware": f"{dtype_name(chosen)} on {device}, {torch.get_num_threads()} threads"
+        + (", no C kernels" if device.type == "cpu" and why_none(chosen) else ""),
     }

@@ -38,8 +38,8 @@ class Head:
         def catch(*args: Any, **kwargs: Any) -> Any:
             output = decode(*args, **kwargs)
             caught.append(output.last_hidden_state)
-            self._output_type = type(output)
-            return self._output_type(last_hidden_state=caught[0][:1, :1].detach())
+            self._output_type, width = type(output), caught[0].shape[2]
+            return self._output_type(last_hidden_state=caught[0].new_zeros(1, 1, width))
 
         with forwards_replaced({self._decoder: catch}):
             self._model(**inputs, use_cache=False)

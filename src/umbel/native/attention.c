@@ -116,37 +116,41 @@ INLINE Across across(const value *rows, long stride, long count, long width, wor
 }
 
 static void product(Product p, int vectors) {
-    p.ahead_step = 0;
+    p.ahead_step = p.ahead ? ROWS * sizeof(word) : 0;  // as fast as it reads `left`
     if (vectors == 2) multiply(p, 2);
     else multiply(p, 1);
 }
 
 // scores[key][lane] = keys[key] . gathered[lane], for the vectors from `first` to before `end`.
 INLINE void score(floats scores[][2], const value *keys, long stride, long count, long width,
-                  word gathered[][TILE], int first, int end) {
+                  word gathered[][TILE], int first, int end, const value *ahead) {
     product(
         (Product){(float *)&scores[0][first], TILE, false, (const word *)keys, stride / PER_WORD, 1,
-                  gathered[0] + first * LANES, TILE, count, width / PER_WORD},
+                  gathered[0] + first * LANES, TILE, count, width / PER_WORD, (const char *)ahead},
         end - first);
 }
 
 // sums[value][lane] += the sum over keys of rows[key][value] * weights[key][lane]
 INLINE void weigh(floats sums[][2], const value *rows, long stride, long count, long width,
-                  value weights[][TILE], int first, int end) {
+                  value weights[][TILE], int first, int end, const value *ahead) {
     word room[KEYS / 2 * WIDEST], weights_room[KEYS / 2 * TILE];
     Across left = across(rows, stride, count, width, room);
     Across right =
         across(weights[0] + first * LANES, TILE, count, (end - first) * LANES, weights_room);
     product((Product){(float *)&sums[0][first], TILE, true, left.at, 1, left.step, right.at,
-                      right.step, width, pieces(count, PER_WORD)},
+                      right.step, width, pieces(count, PER_WORD), (const char *)ahead},
             end - first);
 }
 
 // In decoding, keys come from main memory, in runs too short for the processor to see coming.
-INLINE void fetch(const value *rows, long stride, long count, long width) {
-    for (long row = 0; row < count; row++)
-        for (long n = 0; n < width; n += 64 / sizeof(value))
-            __builtin_prefetch(rows + row * stride + n, 0, 2);
+// So each product fetches what the next will read: from `key` on, or else the next span.
+INLINE const value *upcoming(const Attention *job, Tensor tensor, const Span *span, Tile tile,
+                             long key) {
+    const Span *next = span + 1;
+    if (tensor.token != job->width) return NULL;  // training's, which are in the cache
+    if (key < span->count) return key_at(tensor, span, tile, key);
+    bool follows = next < job->spans + job->span_count && next->source == span->source;
+    return follows ? key_at(tensor, next, tile, 0) : NULL;
 }
 
 // Milakov and Gimelshein 2018: keep the largest score so far, and rescale the sums when it grows.
@@ -170,10 +174,8 @@ static void forward_tile(const void *untyped, long number) {
         int end = 1 + (span->end_reader * job->sharers > middle);
         for (long start = 0; start < read; start += KEYS) {
             long count = MIN(KEYS, read - start);
-            fetch(key_at(keys, span, tile, start), keys.token, count, job->width);
-            fetch(key_at(rows, span, tile, start), rows.token, count, job->value_width);
             score(scores, key_at(keys, span, tile, start), keys.token, count, job->width, query,
-                  first, end);
+                  first, end, upcoming(job, rows, span, tile, start));
             for (int v = first; v < end; v++) {
                 floats top = largest[v];
                 for (long key = 0; key < count; key++) {
@@ -191,7 +193,7 @@ static void forward_tile(const void *untyped, long number) {
                 for (long n = 0; n < job->value_width; n++) sums[n][v] *= shrink;
             }
             weigh(sums, key_at(rows, span, tile, start), rows.token, count, job->value_width,
-                  weights, first, end);
+                  weights, first, end, upcoming(job, keys, span, tile, start + KEYS));
         }
     }
     for (int v = 0; v < 2; v++)
@@ -257,9 +259,9 @@ static void backward_tile(const Backward *back, long head, long number, long par
         for (long start = 0, read = keys_read(job, span, tile); start < read; start += KEYS) {
             long count = MIN(KEYS, read - start);
             const value *keys = key_at(back->key, span, tile, start);
-            score(scores, keys, back->key.token, count, width, query, 0, 2);
+            score(scores, keys, back->key.token, count, width, query, 0, 2, NULL);
             score(grad_weights, key_at(back->value, span, tile, start), back->value.token, count,
-                  value_width, grad, 0, 2);
+                  value_width, grad, 0, 2, NULL);
             for (int v = 0; v < 2; v++)
                 for (long key = 0; key < count; key++) {
                     floats weight = exponential(scores[key][v] * scale - logsumexp[v]);
@@ -271,7 +273,7 @@ static void backward_tile(const Backward *back, long head, long number, long par
             long place = ((head * back->parts + part) * back->keys + span->start + start) * stride;
             spread(back->grad_value + place, stride, count, value_width, weights, grad_rows);
             spread(back->grad_key + place, stride, count, width, grad_scores, query_rows);
-            weigh(grad_query, keys, back->key.token, count, width, grad_scores, 0, 2);
+            weigh(grad_query, keys, back->key.token, count, width, grad_scores, 0, 2, NULL);
         }
     scatter(job, grad_query, tile, width, back->grad_query);
 }
