@@ -1,6 +1,7 @@
 """The C kernels against formulas in fp64, in every instruction set that this processor has."""
 
 import random
+import shutil
 from functools import cache
 
 import pytest
@@ -12,7 +13,9 @@ from umbel.native.attention import Span, Spans
 from umbel.native.library import Library
 
 SETS = building.instruction_sets()
-pytestmark = pytest.mark.skipif(not SETS, reason="the kernels need Linux and x86 with AVX2")
+pytestmark = pytest.mark.skipif(
+    not SETS or not shutil.which("cc"), reason="the kernels need Linux, x86 with AVX2, and cc"
+)
 
 
 @cache
@@ -227,6 +230,14 @@ def test_a_cache_that_cannot_be_written_is_no_obstacle(unbuilt, monkeypatch):
     monkeypatch.setattr(building, "_OPTIONS", [*building._OPTIONS, "-O0"])
     unbuilt.write_text("a file, not a folder")
     assert "kernels" not in make_policy(make_model())[1].summary
+
+
+def test_a_relative_cache_is_not_used(unbuilt, monkeypatch, tmp_path):
+    monkeypatch.setattr(building, "_OPTIONS", [*building._OPTIONS, "-O0"])
+    monkeypatch.setenv("XDG_CACHE_HOME", "cache")
+    monkeypatch.setenv("HOME", "home")
+    assert library.why_none(torch.float32) is None
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_wrong_kernel_is_caught_at_start_up_and_replaced(monkeypatch):

@@ -1,6 +1,5 @@
 """Attention in which each query reads any number of spans of keys, in one call."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -76,8 +75,7 @@ class Spans:
         grad, query, key, value, output = map(_readable, (grad, *inputs, found[0]))
         (_, heads, tokens, width), (_, key_heads, keys, value_width) = query.shape, value.shape
         grad_query = query.new_empty(1, tokens, heads, width).transpose(1, 2)
-        # Each thread gets as many tasks, and each task adds to sums of its own.
-        parts = math.lcm(torch.get_num_threads(), key_heads) // key_heads
+        parts = _parts(key_heads, torch.get_num_threads())
         padded = _rounded_up(max(width, value_width), library.tile)
         sums = query.new_zeros(2, key_heads, parts, keys, padded, dtype=torch.float32)
         library.run(
@@ -109,6 +107,14 @@ class Spans:
                 fits &= shape[1] == key_heads and shape[3] == wanted
         if not fits:
             raise ValueError("the queries, keys and values do not fit each other or the spans")
+
+
+def _parts(key_heads: int, threads: int) -> int:
+    """Tasks for each head. Each has sums of its own, so the fewest that keep the threads busy."""
+    tasks = key_heads
+    while tasks < 0.85 * _rounded_up(tasks, threads):
+        tasks += key_heads
+    return tasks // key_heads
 
 
 def _readable(tensor: Tensor) -> Tensor:

@@ -37,20 +37,40 @@ def instruction_sets() -> list[list[str]]:
 
 
 def built(dtype: torch.dtype, instructions: list[str]) -> ctypes.CDLL:
-    options = [*_OPTIONS, *instructions, *(["-DBFLOAT16"] if dtype == torch.bfloat16 else [])]
+    options = [*_OPTIONS, *instructions, "-DBFLOAT16"]
+    if dtype != torch.bfloat16:  # gcc before 10 does not know those instructions
+        options = [each for each in options if each not in ("-DBFLOAT16", "-mavx512bf16")]
     digest = hashlib.sha256(repr((options, platform.libc_ver())).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "umbel")  # noqa: PTH111
-    kept = cache / f"kernels-{digest.hexdigest()[:16]}.so"
-    with suppress(OSError):  # there is none yet
-        return ctypes.CDLL(str(kept))
+    name, cache = f"kernels-{digest.hexdigest()[:16]}.so", _cache()
+    if cache and (library := _loaded(cache / name)):
+        return library
     try:
         with tempfile.TemporaryDirectory() as folder:
-            _compile(options, fresh := Path(folder, kept.name))
-            return ctypes.CDLL(str(kept if _keep(fresh, kept) else fresh))
+            _compile(options, fresh := Path(folder, name))
+            if cache:
+                with suppress(OSError):  # a read-only or full home costs each run the compiling
+                    _keep(fresh, cache / name)
+            return (cache and _loaded(cache / name)) or ctypes.CDLL(str(fresh))
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise Unavailable(f"they could not be built: {error}") from None
+
+
+def _cache() -> Path | None:
+    """Never a relative path: code from the working directory is not to be loaded."""
+    if (chosen := Path(os.environ.get("XDG_CACHE_HOME", ""))).is_absolute():
+        return chosen / "umbel"
+    with suppress(RuntimeError):  # the user has no home
+        if Path.home().is_absolute():
+            return Path.home() / ".cache" / "umbel"
+    return None
+
+
+def _loaded(path: Path) -> ctypes.CDLL | None:
+    with suppress(OSError):
+        return ctypes.CDLL(str(path))
+    return None
 
 
 def _compile(options: list[str], target: Path) -> None:
@@ -67,16 +87,12 @@ def _compile(options: list[str], target: Path) -> None:
         raise Unavailable(f"`{compiler[0]}` failed: {next(errors, f'status {done.returncode}')}")
 
 
-def _keep(fresh: Path, kept: Path) -> bool:
+def _keep(fresh: Path, kept: Path) -> None:
     """Whole or not at all: other processes may be loading it, and a torn one would crash them."""
-    try:
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
-            with (partial := Path(folder, kept.name)).open("wb") as file:
-                file.write(fresh.read_bytes())
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(kept)
-    except OSError:  # a home that is read-only or full costs each run the compiling
-        return False
-    return True
+    kept.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
+        with (partial := Path(folder, kept.name)).open("wb") as file:
+            file.write(fresh.read_bytes())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(kept)
