@@ -20,9 +20,11 @@ from umbel import sentences
 from umbel.config.schema import SamplingConfig
 from umbel.groups import Prompt
 from umbel.model.forwards import evaluating
+from umbel.model.plan import ExecutionPlan
 from umbel.model.policy import Policy
 from umbel.sampling.builtin import BuiltinEngine
 from umbel.sampling.engine import Request
+from umbel.sampling.shapes import DecodeShapes
 
 STEPS, EVALUATED = 7, (2, 4, 7)
 PROMPTS, MAX_TOKENS = 4, 40
@@ -49,7 +51,15 @@ def held_out_reward(model: Any, seed: int) -> float:
         Request(Prompt(row, "", "", "", "", ids), 1, (seed, number))
         for number, (row, ids) in enumerate(zip(rows, prompt_ids(rows, tokenizer), strict=True))
     ]
-    engine = BuiltinEngine(Policy(model), tokenizer, [tokenizer.eos_token_id], len(rows))
+    policy = Policy(
+        model,
+        ExecutionPlan(
+            shared_prompts=True, chunked_head=True, c_kernels=True, repacked_weights=True
+        ),
+    )
+    engine = BuiltinEngine(
+        policy, tokenizer, [tokenizer.eos_token_id], DecodeShapes.on(model.device, len(rows))
+    )
     with evaluating(model):
         groups = engine.sample(requests, SamplingConfig(max_tokens=MAX_TOKENS))
     answers = [[{"content": group.completions[0].text}] for group in groups]

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from benchmarks.workloads import Workload, timed
-from umbel.model.hardware import choose_device, choose_dtype, dtype_name, peak_bytes
+from umbel.model.hardware import choose_device, choose_dtype, dtype_name
+from umbel.model.memory import peak_bytes
 from umbel.native.library import why_none
 
 MEANS = "seconds", "sampling_seconds", "prompt_tokens", "completion_tokens", "flat_groups"

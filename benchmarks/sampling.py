@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 from transformers import AutoTokenizer
 
 from benchmarks.processes import in_fresh_process
@@ -33,20 +32,24 @@ def builtin_sampler(model: str, dtype: str) -> Sampler:
 
     from umbel.config.schema import SamplingConfig
     from umbel.groups import Prompt
-    from umbel.model.network import Network
     from umbel.model.policy import Policy
+    from umbel.planning.candidates import Wishes
+    from umbel.planning.choosing import choose_plan
     from umbel.sampling.builtin import BuiltinEngine
     from umbel.sampling.engine import Request
+    from umbel.sampling.shapes import DecodeShapes
 
-    network = Network(AutoModelForCausalLM.from_pretrained(model, dtype=dtype))
-    engine = BuiltinEngine(Policy(network.model), AutoTokenizer.from_pretrained(model), (), 64)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    policy = Policy(network, choose_plan(network, tokenizer, Wishes(SamplingConfig())))
+    engine = BuiltinEngine(policy, tokenizer, (), DecodeShapes.on(network.device, 64))
 
     def sample(prompts: Prompts, workload: Workload) -> int:
         requests = [
             Request(Prompt({}, "", "", "", "", tuple(ids)), workload.group_size, (number,))
             for number, ids in enumerate(prompts)
         ]
-        with network.computing():
+        with policy.computing():
             groups = engine.sample(requests, SamplingConfig(max_tokens=workload.max_tokens))
         return sum(len(each.ids) for group in groups for each in group.completions)
 
@@ -72,7 +75,7 @@ def vllm_sampler(model: str, dtype: str) -> Sampler:
 def seconds(engine: str, model: str, dtype: str, steps: dict[str, list[Prompts]]) -> dict[str, Any]:
     sample = (vllm_sampler if engine == "vllm" else builtin_sampler)(model, dtype)
     found: dict[str, list[float]] = {name: [] for name in steps}
-    with memory_kept(torch.device("cpu")):  # as throughout a run
+    with memory_kept():  # as throughout a run
         for name, workload in ((name, WORKLOADS[name]) for name in steps):
             for prompts in steps[name]:
                 start = time.perf_counter()

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
-from umbel.native import library
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -52,9 +51,8 @@ def imports_out_of_the_collectors_way():
 
 
 @pytest.fixture
-def without_c_kernels():
-    with library.suspended():
-        yield
+def without_c_kernels(monkeypatch):
+    monkeypatch.setenv("UMBEL_KERNELS", "0")
 
 
 @pytest.fixture(params=["C", "torch"])

@@ -1,5 +1,7 @@
 """What only makes decoding faster on a CPU: tapes, and repacked weights."""
 
+from dataclasses import replace
+
 import peft
 import pytest
 import torch
@@ -9,12 +11,10 @@ from tests.tiny import ARCHITECTURES, make_model, make_policy, make_prompt, make
 from umbel.config.schema import SamplingConfig
 from umbel.model import repacking
 from umbel.model.hardware import has_native_bfloat16
-from umbel.model.network import Network
-from umbel.model.policy import Policy
 from umbel.model.tape import Diverged, Tape, one_call
-from umbel.sampling import passes
 from umbel.sampling.builtin import BuiltinEngine
 from umbel.sampling.engine import Request
+from umbel.sampling.shapes import DecodeShapes
 
 FAST = [name for name, (_, _, path) in ARCHITECTURES.items() if path == "fast"]
 
@@ -33,30 +33,32 @@ def played(monkeypatch):
     return rows
 
 
-def with_and_without_tapes(monkeypatch, model, rows=6):
-    engine, found = BuiltinEngine(Policy(model), make_tokenizer(), range(100, 112), rows), []
+def with_and_without_tapes(played, model, rows=6):
+    policy, found = make_policy(model)[0], []
+    played.clear()
     requests = [Request(make_prompt(ids), 3, (0,)) for ids in ((5, 6, 7), (5, 8))]
-    for before in (1, 10**6):
-        monkeypatch.setattr(passes, "_PASSES_BEFORE_TAPING", before)
-        with Network(model).computing():
+    shapes = replace(DecodeShapes.on(model.device, rows), steps_before_tracing=1)
+    for eager in (False, True):
+        engine = BuiltinEngine(policy, make_tokenizer(), range(100, 112), shapes, eager)
+        with policy.computing():
             found.append(engine.sample(requests, SamplingConfig(max_tokens=32)))
     return found
 
 
 @pytest.mark.parametrize("name", FAST)
-def test_a_tape_gives_the_bits_of_the_models_own_pass(monkeypatch, played, name):
-    taped, own = with_and_without_tapes(monkeypatch, make_model(name), rows=4)
+def test_a_tape_gives_the_bits_of_the_models_own_pass(played, name):
+    taped, own = with_and_without_tapes(played, make_model(name), rows=4)
     assert (taped, len(played) > 5) == (own, True)
 
 
-def test_a_tape_is_made_again_when_rows_have_ended(monkeypatch, played):
-    taped, own = with_and_without_tapes(monkeypatch, make_model())
+def test_a_tape_is_made_again_when_rows_have_ended(played):
+    taped, own = with_and_without_tapes(played, make_model())
     assert (taped, len(set(played)) > 1) == (own, True)
 
 
 @pytest.mark.usefixtures("either_kernels")
-def test_a_tape_gives_them_in_bf16(monkeypatch, played):
-    taped, own = with_and_without_tapes(monkeypatch, make_model(dtype=torch.bfloat16))
+def test_a_tape_gives_them_in_bf16(played):
+    taped, own = with_and_without_tapes(played, make_model(dtype=torch.bfloat16))
     assert (taped, len(played) > 5) == (own, True)
 
 
@@ -70,12 +72,12 @@ def test_a_tape_gives_them_in_bf16(monkeypatch, played):
     ],
     ids=["a branch on a value", "a size from values", "numpy", "past torch's Python interface"],
 )
-def test_a_model_that_no_tape_can_follow_gets_its_own_pass(monkeypatch, played, change):
+def test_a_model_that_no_tape_can_follow_gets_its_own_pass(played, change):
     model = make_model()
     mlp = model.model.layers[0].mlp
     forward = mlp.forward
     mlp.forward = lambda x: change(forward(x))
-    taped, own = with_and_without_tapes(monkeypatch, model)
+    taped, own = with_and_without_tapes(played, model)
     assert (taped, len(played) < 5) == (own, True)
 
 
@@ -130,7 +132,7 @@ def test_each_library_gives_the_models_own_logprobs(monkeypatch, intel):
     monkeypatch.setattr(repacking, "is_intel", lambda: intel)
     monkeypatch.setattr(repacking, "_FEWEST_FOR_MKL", 0)
     model = ending_often(make_model("qwen2"))
-    assert make_policy(model)[0].fast
+    assert make_policy(model)[0].plan.shared_prompts
     assert_logprobs_are_the_models_own(model, sample(model, rows=7, max_tokens=16))
 
 
@@ -144,14 +146,14 @@ def test_adapters_in_bf16_are_joined_to_their_layers_without_being_merged(target
         r=rank, lora_alpha=5, target_modules=targets, init_lora_weights=False
     )
     model = peft.get_peft_model(make_model("qwen2", torch.bfloat16), settings).get_base_model()
-    policy, attention = Policy(model), model.model.layers[0].self_attn
+    policy, attention = make_policy(model)[0], model.model.layers[0].self_attn
     layers = attention.q_proj, attention.k_proj, attention.v_proj
     for layer in layers:
         layer.bias.data.normal_()
     inputs = torch.randn(5, 1, model.config.hidden_size).bfloat16()
     with torch.no_grad():
         expected = [layer(inputs).float() for layer in layers]
-        with repacking.repacked_linears(model, policy.wiring, 5):
+        with repacking.repacked_linears(model, policy.wiring, 5, policy.plan):
             assert all("forward" in vars(layer) for layer in layers)
             for layer, own in zip(layers, expected, strict=True):
                 assert (layer(inputs) - own).norm() < 0.01 * own.norm()

@@ -14,8 +14,8 @@ from umbel.model import kernels, linear_head
 from umbel.model.comparison import own_logprobs
 from umbel.model.linear_head import linear_logprobs
 from umbel.model.network import Network
-from umbel.model.norms import fused_norms
 from umbel.model.packing import Member
+from umbel.model.plan import ExecutionPlan
 from umbel.objective.batch import make_batch
 from umbel.training.optimizer import Optimizer
 from umbel.training.update import Updater
@@ -69,7 +69,8 @@ def make_updater(policy, objective=None, warn=print, rate=0.0, sgd=False, **memo
 def umbel_gradient(policy, groups, objective=None, **memory):
     updater, optimizer = make_updater(policy, objective, **memory)
     batch = make_batch(groups, objective or ObjectiveConfig(), 12)
-    updater.accumulate(batch, batch.parts[0], updater.gradient.prepare(batch))
+    with policy.computing():
+        updater.accumulate(batch, batch.parts[0], updater.gradient.prepare(batch))
     return {name: master.grad for name, master in optimizer.named.items()}
 
 
@@ -96,7 +97,10 @@ def test_logprobs_and_gradient_equal_the_models_own_however_the_step_is_cut(name
     model, groups = make_model(name), awkward_groups()
     policy, path = make_policy(model, temperature=0.7)
     assert path.summary.startswith(f"{ARCHITECTURES[name][2]} path"), path.summary
-    assert policy.head.separate
+    assert [each.path for each in policy.plan.omissions if each.kind == "failed"] in (
+        [],
+        ["shared_prompts"],
+    )
     assert "causal model?" not in path.summary
     policy.head.chunk_tokens = 16
     expected = obvious_gradient(model, groups, 0.7)
@@ -134,14 +138,14 @@ def test_the_portable_kernels_give_the_same_gradient(monkeypatch):
     monkeypatch.setattr(kernels, "_SCORES_AT_ONCE", 100)
     model, groups = make_model(), awkward_groups()
     policy, _ = make_policy(model)
-    assert policy.fast
+    assert policy.plan.shared_prompts
     assert_same_gradient(umbel_gradient(policy, groups), obvious_gradient(model, groups))
 
 
-def test_whole_logits_give_the_same_gradient():
+@pytest.mark.parametrize("fast", [False, True])
+def test_whole_logits_give_the_same_gradient(fast):
     model, groups = make_model(), awkward_groups()
-    policy, _ = make_policy(model, fast=False)
-    policy.head.separate = False
+    policy, _ = make_policy(model, fast=fast, off=["chunked_head"])
     assert_same_gradient(umbel_gradient(policy, groups), obvious_gradient(model, groups))
 
 
@@ -168,7 +172,7 @@ def test_random_trees_give_the_same_gradient(seed):
 def test_half_precision_takes_the_fast_path_and_accumulates_in_fp32(dtype):
     groups = awkward_groups()
     policy, path = make_policy(make_model(dtype=dtype, initializer_range=0.05))
-    assert policy.fast, path.summary
+    assert policy.plan.shared_prompts, path.summary
     exact = make_model(initializer_range=0.05)
     exact.load_state_dict(policy.model.state_dict())
     found = umbel_gradient(policy, groups, pack_tokens=30)
@@ -218,8 +222,10 @@ def test_only_one_chunk_of_logits_is_ever_kept():
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
-@pytest.mark.usefixtures("either_kernels")
-def test_a_linear_head_keeps_few_logits_and_gives_the_plain_gradient(temperature, monkeypatch):
+@pytest.mark.parametrize("c_kernels", [False, True])
+def test_a_linear_head_keeps_few_logits_and_gives_the_plain_gradient(
+    temperature, c_kernels, monkeypatch
+):
     monkeypatch.setitem(linear_head._LOGITS_KEPT, "cpu", 2**22)
     torch.manual_seed(0)
     hidden, weight = torch.randn(200, 8).requires_grad_(), torch.randn(150_000, 8).requires_grad_()
@@ -227,7 +233,8 @@ def test_a_linear_head_keeps_few_logits_and_gives_the_plain_gradient(temperature
     targets[:2] = torch.tensor([0, 149_999])
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        found = linear_logprobs(hidden, weight, targets, temperature)
+        library = ExecutionPlan(c_kernels=c_kernels).library(hidden)
+        found = linear_logprobs(hidden, weight, targets, temperature, library)
     expected = (hidden @ weight.T / temperature).log_softmax(-1)[torch.arange(200), targets]
     assert 2**21 < sum(t.numel() for t in kept if t.shape[0] == 200) < 1.01 * 2**22
     assert (found - expected).abs().max() < 1e-4
@@ -243,7 +250,7 @@ def test_a_linear_head_keeps_few_logits_and_gives_the_plain_gradient(temperature
     [("llama", True), ("gpt2", True), ("gemma2", False), ("cohere", False), ("granite", False)],
 )
 def test_only_a_head_with_no_scale_or_cap_counts_as_linear(name, linear):
-    assert (make_policy(make_model(name))[0].head.linear is not None) == linear
+    assert make_policy(make_model(name))[0].plan.linear_head == linear
 
 
 @pytest.mark.parametrize(
@@ -255,6 +262,7 @@ def test_only_plain_rms_norms_are_fused_and_they_keep_the_gradient(name, fused):
     for parameter in (each for each in model.parameters() if each.ndim == 1):
         parameter.data += 0.3 * torch.randn_like(parameter)
     expected = obvious_gradient(model, groups)
-    with fused_norms(model):
+    policy, _ = make_policy(model)
+    with policy.computing():
         assert sum("forward" in vars(module) for module in model.modules()) == fused
-        assert_same_gradient(umbel_gradient(make_policy(model)[0], groups), expected)
+    assert_same_gradient(umbel_gradient(policy, groups), expected)

@@ -55,13 +55,14 @@ def test_gradient_and_samples_are_those_of_pefts_own_forward_pass(name, kind):
     expected = obvious_gradient(network.model, groups)
     with network.computing():
         policy, path = make_policy(network.model)
-        assert policy.fast, path.summary
+        assert policy.plan.shared_prompts, path.summary
         for checkpointing in (False, True):
             found = umbel_gradient(policy, groups, gradient_checkpointing=checkpointing)
             assert_same_gradient(found, expected)
-        (group,) = path.engine.sample(
-            [Request(make_prompt(), 2, (0,))], SamplingConfig(max_tokens=6)
-        )
+        with policy.computing():
+            (group,) = path.engine.sample(
+                [Request(make_prompt(), 2, (0,))], SamplingConfig(max_tokens=6)
+            )
     completion = group.completions[0]
     own = own_logprobs(network.model, [Member(0, 0, group.prompt.ids, completion.ids)], 1.0)
     assert completion.sampler_logprobs == pytest.approx(own.tolist(), abs=1e-4)
@@ -85,7 +86,7 @@ def test_a_quantized_base_gives_the_gradient_of_its_dequantized_twin(tmp_path, b
     twin.load_state_dict(network.trained(), strict=False)
     with network.computing():
         policy, path = make_policy(network.model)  # this samples, without a gradient
-        assert policy.fast, path.summary
+        assert policy.plan.shared_prompts, path.summary
         found = umbel_gradient(policy, awkward_groups(), pack_tokens=30)
     assert_same_gradient(found, obvious_gradient(twin, awkward_groups()), 2e-3)
 

@@ -188,7 +188,7 @@ def test_a_draw_from_logits_that_are_not_numbers_has_no_logprob(kernels, bad):
 
 @pytest.fixture
 def unbuilt(monkeypatch, tmp_path):
-    monkeypatch.setattr(library, "_found", {})
+    monkeypatch.setattr(library, "_loaded", cache(library._loaded.__wrapped__))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache"
 
@@ -207,7 +207,7 @@ def test_without_them_the_fast_path_stays_and_says_why(
 ):
     monkeypatch.setenv(variable, setting)
     policy, path = make_policy(make_model())
-    assert policy.fast
+    assert policy.plan.shared_prompts
     assert reason in path.summary
 
 
@@ -242,13 +242,12 @@ def test_a_relative_cache_is_not_used(unbuilt, monkeypatch, tmp_path):
 
 def test_a_wrong_kernel_is_caught_at_start_up_and_replaced(monkeypatch):
     right = Spans.attend_backward
-    monkeypatch.setattr(library, "_found", {})
     monkeypatch.setattr(Spans, "attend_backward", lambda *a: [1.1 * g for g in right(*a)])
     policy, path = make_policy(make_model())
-    assert policy.fast
-    assert "without its C kernels, as with them the gradient of tree attention" in path.summary
+    assert policy.plan.shared_prompts
+    assert "without c_kernels, as the gradient of tree attention" in path.summary
 
 
 def test_a_model_that_needs_the_plain_path_does_not_discredit_them():
-    assert not make_policy(make_model("gpt-oss-sinks"))[0].fast
-    assert library.why_none(torch.float32) is None
+    plan = make_policy(make_model("gpt-oss-sinks"))[0].plan
+    assert (plan.shared_prompts, plan.c_kernels) == (False, True)

@@ -120,13 +120,18 @@ def test_it_trains_alike_without_onednn_and_the_private_operators(settings, monk
 def test_coarse_rounding_of_large_logits_is_not_taken_for_a_fault():
     model = make_model(dtype=torch.bfloat16)
     model.lm_head.register_forward_hook(lambda _m, _i, logits: 3 * logits - 200)
-    assert make_policy(model)[0].fast
+    assert make_policy(model)[0].plan.shared_prompts
 
 
 def test_a_fault_is_caught_in_half_precision_too():
     model = make_model(dtype=torch.bfloat16)
     model.model.layers[0].mlp.register_forward_hook(lambda _m, _i, out: out.cumsum(1))
-    assert not make_policy(model)[0].fast
+    assert not make_policy(model)[0].plan.shared_prompts
+
+
+def test_attention_that_cannot_be_replaced_is_not_hidden_by_rounding():
+    model = make_model("bloom-alibi", torch.bfloat16, initializer_range=0.02)
+    assert "plain path: its attention cannot be replaced" in make_policy(model)[1].summary
 
 
 def test_a_model_that_sees_the_future_is_questioned():

@@ -8,7 +8,7 @@ import torch
 import umbel
 from tests.test_gradients import assert_same_gradient, make_updater, obvious_gradient
 from tests.test_sampling import PROMPTS, ending_often
-from tests.tiny import ARCHITECTURES, make_model, make_policy, make_prompt, make_tokenizer
+from tests.tiny import ARCHITECTURES, make_model, make_policy, make_prompt
 from umbel.config.schema import MemoryConfig, ObjectiveConfig, SamplingConfig
 from umbel.config.training import LoraConfig
 from umbel.groups import ScoredGroup
@@ -16,7 +16,6 @@ from umbel.model.lora import adapter_settings
 from umbel.model.network import Network
 from umbel.model.recording import Recording
 from umbel.objective.batch import make_batch
-from umbel.paths import start_recording
 from umbel.sampling.engine import Request
 from umbel.training import sizing
 
@@ -24,11 +23,12 @@ FAST = [name for name, (_, _, path) in ARCHITECTURES.items() if path == "fast"]
 
 
 def recorded_groups(model, prompts=PROMPTS, rows=7, tokens=1e6, trains=True):
-    policy, path = make_policy(model, rows)
-    assert start_recording(policy, make_tokenizer(), 0) is None
+    policy, path = make_policy(model, rows, reuse_bytes=1)
+    assert policy.plan.activation_reuse, path.summary
     policy.recording.most_tokens = tokens
     requests = [Request(make_prompt(p), 3, (0, n), trains=trains) for n, p in enumerate(prompts)]
-    groups = path.engine.sample(requests, SamplingConfig(max_tokens=8))
+    with policy.computing():
+        groups = path.engine.sample(requests, SamplingConfig(max_tokens=8))
     scores = 0.0, 1.0, 0.3
     return policy, [ScoredGroup(g.prompt, g.completions, scores, scores, {}) for g in groups]
 
@@ -37,7 +37,8 @@ def gradient_and_share(policy, groups, warn=pytest.fail, **memory):
     """With the share of tokens that were replayed."""
     updater, optimizer = make_updater(policy, warn=warn, **memory)
     batch = make_batch(groups, ObjectiveConfig(), 8)
-    sums, _ = updater.accumulate(batch, batch.parts[0], updater.gradient.prepare(batch))
+    with policy.computing():
+        sums, _ = updater.accumulate(batch, batch.parts[0], updater.gradient.prepare(batch))
     gradient = {name: master.grad.clone() for name, master in optimizer.named.items()}
     return gradient, sums["replayed_tokens"] / sums["computed_tokens"]
 
@@ -145,8 +146,8 @@ def test_a_layer_with_a_second_trained_input_is_not_replayed():
         lambda _m, args, keywords: (args, keywords | {"cache_position": extra * 2}),
         with_kwargs=True,
     )
-    policy, _ = make_policy(model)
-    assert "more than one input" in start_recording(policy, make_tokenizer(), 1e9)
+    policy, path = make_policy(model, reuse_bytes=1e9)
+    assert "without activation_reuse, as its layers have more than one input" in path.summary
     assert policy.recording is None
 
 

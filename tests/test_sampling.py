@@ -7,6 +7,7 @@ from umbel.config.schema import SamplingConfig
 from umbel.errors import TrainingError
 from umbel.model.comparison import own_logprobs
 from umbel.model.packing import Member
+from umbel.model.plan import ExecutionPlan
 from umbel.sampling.choosing import choose_tokens, filtered
 from umbel.sampling.engine import Request
 
@@ -16,11 +17,16 @@ LONG_ROOTED = [(*range(3, 140), *ids) for ids in PROMPTS[:2]]
 both_engines = pytest.mark.parametrize("engine", ["builtin", "plain"])
 
 
-def sample(model, prompts=PROMPTS, count=3, rows=None, seed=0, **settings):
+def sample(model, prompts=PROMPTS, count=3, rows=None, seed=0, off=(), **settings):
     settings = {"max_tokens": 8} | settings
-    engine = make_policy(model, rows, **settings)[1].engine
+    policy, path = make_policy(model, rows, off=off, warn=pytest.fail, **settings)
+    assert (
+        all(each.kind != "failed" for each in policy.plan.omissions)
+        or not policy.plan.shared_prompts
+    ), path.summary
     requests = [Request(make_prompt(ids), count, (seed, n)) for n, ids in enumerate(prompts)]
-    return engine.sample(requests, SamplingConfig(**settings))
+    with policy.computing():
+        return path.engine.sample(requests, SamplingConfig(**settings))
 
 
 def ids_of(groups):
@@ -84,7 +90,7 @@ def test_products_of_one_input_are_joined_even_if_only_some_have_a_bias():
         layer.self_attn.q_proj.bias.data.normal_()
         layer.self_attn.k_proj.bias = None
     policy, _ = make_policy(model)
-    assert policy.fast
+    assert policy.plan.shared_prompts
     assert [len(each) for each in policy.wiring.siblings] == [3, 2, 3, 2]
     assert_logprobs_are_the_models_own(model, sample(model))
 
@@ -198,15 +204,27 @@ def test_the_repetition_penalty_is_that_of_transformers():
     logits, seen = torch.randn(200, 6), torch.randint(6, (200, 3))
     expected = transformers.RepetitionPenaltyLogitsProcessor(3.0)(seen, logits).argmax(-1)
     greedy = torch.full((200,), -1.0)
-    seen_mask = torch.zeros(200, 6, dtype=torch.bool).scatter(1, seen, True)
-    found, _, _ = choose_tokens(logits, greedy, seen_mask, SamplingConfig(repetition_penalty=3))
+    found, _, _ = choose_tokens(logits, greedy, seen, SamplingConfig(repetition_penalty=3), None)
     assert torch.equal(found, expected)
     assert not torch.equal(found, logits.argmax(-1))
 
 
-@pytest.mark.usefixtures("either_kernels")
-def test_extreme_random_numbers_never_choose_an_impossible_token():
-    logits = torch.tensor([[-torch.inf, 0, 0, -torch.inf]] * 2)
-    ids, _, entropy = choose_tokens(logits, torch.tensor([0.0, 1.0]), None, SamplingConfig())
+@pytest.mark.parametrize("width", [3, 256, 20_001])
+def test_a_draw_by_blocks_inverts_the_cumulative_distribution(width):
+    torch.manual_seed(0)
+    logits, uniforms = torch.randn(300, width) * 3, torch.rand(300)
+    logits[:, 1::3] = logits[:, 128:256] = -torch.inf
+    ids, _, _ = choose_tokens(logits, uniforms, None, SamplingConfig(), None)
+    weights = logits.double().softmax(1)
+    chosen, upto = (each.gather(1, ids[:, None])[:, 0] for each in (weights, weights.cumsum(1)))
+    assert chosen.all()
+    assert ((upto - chosen - 1e-6 < uniforms) & (uniforms < upto + 1e-6)).all()
+
+
+@pytest.mark.parametrize("c_kernels", [False, True])
+def test_extreme_random_numbers_never_choose_an_impossible_token(c_kernels):
+    logits, uniforms = torch.tensor([[-torch.inf, 0, 0, -torch.inf]] * 2), torch.tensor([0.0, 1.0])
+    library = ExecutionPlan(c_kernels=c_kernels).library(logits)
+    ids, _, entropy = choose_tokens(logits, uniforms, None, SamplingConfig(), library)
     assert ids.tolist() == [1, 2]
     assert entropy.tolist() == pytest.approx([0.693147] * 2)

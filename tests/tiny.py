@@ -1,13 +1,18 @@
 """Tiny real models with random weights, and a tokenizer of single bytes."""
 
+from types import SimpleNamespace
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from umbel.config.execution import ExecutionConfig
 from umbel.config.schema import MemoryConfig, SamplingConfig
 from umbel.groups import Completion, Group, Prompt, ScoredGroup
 from umbel.model.policy import Policy
-from umbel.paths import choose_path
+from umbel.planning.candidates import Wishes
+from umbel.planning.choosing import choose_plan, summary
+from umbel.sampling.routing import LocalEngine
 
 BOS, EOS, VOCABULARY = 0, 1, 259
 CHAT_TEMPLATE = (
@@ -102,12 +107,14 @@ def make_model(name="llama", dtype=torch.float32, **changes):
     return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
-def make_policy(model, rows=None, fast=True, **sampling):
-    """The policy on the path that start-up chooses for it, and that path."""
-    settings = SamplingConfig(**{"max_tokens": 8} | sampling)
-    policy = Policy(model, settings.temperature)
-    memory = MemoryConfig(sampling_rows=rows)
-    return policy, choose_path(policy, make_tokenizer(), settings, memory, fast)
+def make_policy(model, rows=None, fast=True, off=(), reuse_bytes=0, warn=print, **sampling):
+    """The policy on the plan that start-up chooses for it, and its engine and summary."""
+    settings, tokenizer = SamplingConfig(**{"max_tokens": 8} | sampling), make_tokenizer()
+    switches = ExecutionConfig(**dict.fromkeys(off, False))
+    wishes = Wishes(settings, switches, fast, reuse_bytes=reuse_bytes)
+    policy = Policy(model, choose_plan(model, tokenizer, wishes), settings.temperature)
+    engine = LocalEngine(policy, tokenizer, settings, MemoryConfig(sampling_rows=rows), warn)
+    return policy, SimpleNamespace(engine=engine, summary=summary(policy.plan, model, wishes))
 
 
 def make_prompt(ids=(5, 6, 7), given="a prompt", row=None, text=None):

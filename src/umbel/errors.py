@@ -14,6 +14,10 @@ class TrainingError(Exception):
     """The run cannot go on, though its input was accepted."""
 
 
+class OutOfMemory(TrainingError):
+    """Nothing more can be shrunk to fit. The message says what the user can change."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, after a space; empty if none is near."""
     by_folded = {name.strip().lower(): name for name in known}
@@ -25,6 +29,10 @@ def brief(value: object, limit: int = 80) -> str:
     """`value` as it would be written in code, shortened to fit in a message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def user_traceback(error: BaseException) -> str:

@@ -12,8 +12,10 @@ from umbel.model.hardware import dtype_name
 from umbel.model.loading import load_model, load_named_tokenizer, load_tokenizer
 from umbel.model.network import Network
 from umbel.model.policy import Policy
-from umbel.paths import choose_path
+from umbel.planning.candidates import Wishes
+from umbel.planning.choosing import choose_plan, summary
 from umbel.sampling.engine import Engine
+from umbel.sampling.routing import LocalEngine
 from umbel.training.checkpoints import Checkpoint
 from umbel.training.keeping import load_weights
 
@@ -80,10 +82,13 @@ def loaded(
     adapter: Any,
     warn: Callable[[str], None],
     checkpoint: Checkpoint | None = None,
+    **wanted: Any,
 ) -> Iterator[Loaded]:
+    """`wanted` are further fields of `Wishes`."""
+    wishes = Wishes(config.sampling, config.execution, config.model.fast_path, **wanted)
     with network_for(config, adapter, checkpoint) as network, network.computing():
-        policy = Policy(network.model, config.sampling.temperature)
-        path = choose_path(
-            policy, tokenizer, config.sampling, config.memory, config.model.fast_path, warn
-        )
-        yield Loaded(network, policy, path.engine, path.summary)
+        plan = choose_plan(network.model, tokenizer, wishes)
+        policy = Policy(network.model, plan, config.sampling.temperature)
+        engine = LocalEngine(policy, tokenizer, config.sampling, config.memory, warn)
+        with policy.computing():
+            yield Loaded(network, policy, engine, summary(plan, network.model, wishes))

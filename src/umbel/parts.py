@@ -15,9 +15,9 @@ from umbel.evaluation.ranking import RankingExaminer
 from umbel.evaluation.sampled import SampledExaminer
 from umbel.inputs import Inputs, TrainingInputs
 from umbel.loaded import Loaded, loaded
-from umbel.model.hardware import choose_device, choose_dtype, dtype_name, free_bytes
+from umbel.model.hardware import choose_device, choose_dtype, dtype_name
 from umbel.model.loading import count_parameters, load_architecture
-from umbel.paths import start_recording
+from umbel.model.memory import free_bytes
 from umbel.sampling.engine import Engine
 from umbel.sampling.sharing import SharedEngine
 from umbel.sampling.source import OfflineSource, OnlineSource, Source
@@ -46,9 +46,8 @@ class Parts:
         self.summary = model.summary
         self.fingerprint = model_fingerprint(model.network, isinstance(config.model.path, str))
         self.weights = weights = _place(config, model, world, stack)
-        stack.enter_context(memory_kept(weights.device))
-        if why_not := _record(config, inputs, weights):
-            self.summary += f"; updates repeat the sampler's forward pass, as {why_not}"
+        if weights.policy.plan.keep_memory:
+            stack.enter_context(memory_kept())
         updates = inputs.steps * config.objective.updates_per_step
         self.optimizer = Optimizer(weights, config.optimizer, updates)
         self.updater = Updater(weights, self.optimizer, config.objective, config.memory)
@@ -107,13 +106,16 @@ def _shards(config: Config, world: World) -> bool:
 
 
 def _load(config: Config, inputs: TrainingInputs, world: World, stack: ExitStack) -> Loaded:
+    wanted: dict[str, Any] = {"decodes": not config.offline and not config.uses_vllm}
+    if not _shards(config, world):
+        wanted["reuse_bytes"] = recording_bytes(config.memory, world.local_size)
     if world.size > 1:
         device = choose_device(world.device)
         dtype = choose_dtype(config.dtype, device)
         keys = {"device": world.device}
         if _shards(config, world) and isinstance(config.model.path, str):
-            if config.offline or config.uses_vllm:  # nothing needs all of it on the device
-                keys = {"device": "cpu", "dtype": dtype_name(dtype)}
+            if not wanted["decodes"]:  # nothing needs all of it on the device
+                keys, wanted["device"] = {"device": "cpu", "dtype": dtype_name(dtype)}, device
             else:
                 size = (
                     count_parameters(load_architecture(config.model), config.model) * dtype.itemsize
@@ -121,20 +123,11 @@ def _load(config: Config, inputs: TrainingInputs, world: World, stack: ExitStack
                 world.together(lambda: _require_room(size, free_bytes(device)))
         config = config.model_copy(update=keys)
     held: list[Loaded] = []
-    ready = loaded(config, inputs.tokenizer, inputs.adapter, world.warn)
+    ready = loaded(config, inputs.tokenizer, inputs.adapter, world.warn, **wanted)
     world.together(lambda: held.append(stack.enter_context(ready)))
     if getattr(held[0].network.model, "is_quantized", False) and not held[0].network.adapted:
         raise InputError("model: its weights are quantized, and cannot train. Add [lora].")
     return held[0]
-
-
-def _record(config: Config, inputs: TrainingInputs, weights: Replicas) -> str | None:
-    """Start recording where it applies. Returns why this model cannot be replayed, if so."""
-    builtin = not config.offline and config.sampling.engine == "builtin" and weights.policy.fast
-    room = recording_bytes(config.memory, weights.world.local_size)
-    if builtin and room and weights.device.type == "cpu" and not weights.sharded:
-        return start_recording(weights.policy, inputs.tokenizer, room)
-    return None
 
 
 def _require_room(size: int, free: int) -> None:

@@ -11,7 +11,7 @@ from umbel.distributed.group import join_world
 from umbel.errors import InputError, drop_frames
 from umbel.folder import RunFolder
 from umbel.inputs import TrainingInputs
-from umbel.model.hardware import release_memory
+from umbel.model.memory import release_memory
 from umbel.monitoring.audience import checked_listeners
 from umbel.monitoring.console import Display
 from umbel.monitoring.listener import Listener
@@ -42,7 +42,8 @@ def _train(session: Session) -> None:
 
     update_start = time.perf_counter()
     session.audience.announce("updating")
-    batch = make_batch(drawn.groups, config.objective, config.sampling.max_tokens)
+    skips = parts.weights.policy.plan.skip_zero_advantage
+    batch = make_batch(drawn.groups, config.objective, config.sampling.max_tokens, skips)
     with session.stepping() as before_moving:
         metrics = parts.updater.update(batch, step, before_moving)
         metrics["update_seconds"] = time.perf_counter() - update_start

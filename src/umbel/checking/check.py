@@ -19,9 +19,9 @@ from umbel.inputs import TrainingInputs
 from umbel.monitoring.diagnosis.signal import why_flat
 from umbel.objective.advantages import is_flat, scored
 from umbel.parts import Parts, assembled
-from umbel.paths import sampling_rows
 from umbel.rewards.arguments import TrainerState
 from umbel.rewards.scoring import Scorer
+from umbel.sampling.routing import sampling_rows
 from umbel.sampling.source import OnlineSource
 
 _FEWEST_GROUPS = 4

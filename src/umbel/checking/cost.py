@@ -10,7 +10,7 @@ import torch
 from umbel.config import Config
 from umbel.groups import ScoredGroup
 from umbel.inputs import TrainingInputs
-from umbel.model.hardware import free_bytes, held_bytes, peak_bytes
+from umbel.model.memory import free_bytes, held_bytes, peak_bytes
 from umbel.model.packing import Member
 from umbel.objective.batch import Batch, make_batch
 from umbel.parts import Parts
@@ -42,12 +42,15 @@ def estimate_cost(
 ) -> Cost:
     """`draw_seconds` is what sampling and scoring `groups` took."""
     sampling, objective, device = config.sampling, config.objective, parts.weights.device
+    plan = parts.weights.policy.plan
     drawn: float = sampling.prompts  # groups sampled in a step
     if sampling.replace_flat:
         drawn = min(sampling.most_prompts, drawn / max(1 - flat_share, 1e-9))
     # Tokens that an update computes, as a share of what it would if no group were flat.
     whole = _tokens(parts, groups, _all_moving(config, groups))
-    moving = _tokens(parts, groups, make_batch(groups, objective, sampling.max_tokens))
+    moving = _tokens(
+        parts, groups, make_batch(groups, objective, sampling.max_tokens, plan.skip_zero_advantage)
+    )
     tokens = (whole if sampling.replace_flat else moving) * sampling.prompts / len(groups)
     prepare_seconds, pass_seconds = _trial_gradient(config, parts, groups)
     recording, replayed = parts.weights.policy.recording, 0.0
@@ -58,7 +61,8 @@ def estimate_cost(
     step_seconds = (
         draw_seconds * drawn / len(groups)
         + tokens * (prepare_seconds + pass_seconds * passes)
-        + _optimizer_seconds(config, trained, device) * objective.updates_per_step
+        + _optimizer_seconds(config, trained, device, plan.fused_optimizer)
+        * objective.updates_per_step
     )
 
     held_out, every = len(inputs.held_out), config.evaluation.every or inputs.steps
@@ -122,10 +126,10 @@ def _tokens(parts: Parts, groups: Sequence[ScoredGroup], batch: Batch) -> int:
     return sum(pack.tokens for pack in parts.updater.gradient.sizing.packs(members))
 
 
-def _optimizer_seconds(config: Config, values: int, device: torch.device) -> float:
+def _optimizer_seconds(config: Config, values: int, device: torch.device, fused: bool) -> float:
     scratch = torch.zeros(_SCRATCH_VALUES // 1024, 1024, device=device)
     scratch.grad = torch.ones_like(scratch)
-    algorithm = make_algorithm(config.optimizer, [scratch])
+    algorithm = make_algorithm(config.optimizer, [scratch], fused)
     for _ in range(2):  # the first makes its state
         start = time.perf_counter()
         algorithm.step()

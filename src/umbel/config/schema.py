@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from umbel.config.data import DataConfig
+from umbel.config.execution import ExecutionConfig
 from umbel.config.monitoring import (
     CheckpointConfig,
     DiagnosisConfig,
@@ -187,7 +188,8 @@ class Config(Table):
     device: str = "auto"
     """A torch device such as `cpu`, `cuda:1` or `mps`. `auto` prefers an accelerator."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """What the model computes in. `auto`: `bfloat16` where the hardware has it, else `float32`."""
+    """What the model computes in. `auto`: `bfloat16` where the hardware has it, `float16` on a GPU
+    such as the T4, else `float32`."""
 
     model: ModelConfig
     data: DataConfig
@@ -198,6 +200,7 @@ class Config(Table):
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig | None = None
     memory: MemoryConfig = MemoryConfig()
+    execution: ExecutionConfig = ExecutionConfig()
     distributed: DistributedConfig = DistributedConfig()
     vllm: VllmConfig = VllmConfig()
     evaluation: EvaluationConfig = EvaluationConfig()

@@ -44,7 +44,8 @@ class Shards(Replicas):
             parameter.data.copy_(held)
         twin = _twin(network)
         stack.enter_context(twin.computing())
-        self.policy = policy.for_model(twin.model)
+        self.policy = Policy(twin.model, policy.plan, policy.temperature)
+        stack.enter_context(self.policy.computing())
         # A tree's and a mask's dtypes are not FSDP's to change.
         precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         mesh = init_device_mesh(device.type, (world.size,))

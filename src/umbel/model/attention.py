@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -24,6 +25,16 @@ _HARMLESS = {
 
 class UnsupportedModel(Exception):
     """The fast path cannot express this model. The message says why."""
+
+
+class Heads(NamedTuple):
+    """What a layer gives its attention."""
+
+    queries: int
+    keys: int
+    width: int
+    value_width: int
+    dtype: torch.dtype
 
 
 class Layout(Protocol):

@@ -1,6 +1,7 @@
 """Compare a way of computing log-probs with the model's own forward pass on separate rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from umbel.model.attention import UnsupportedModel
 from umbel.model.head import tempered_logprobs
 from umbel.model.packing import Ids, Member, Pack
 from umbel.model.policy import Policy
+
+Traced = tuple[Tensor, Tensor]  # log-probs, and the gradient of their mean
 
 
 def own_logprobs(model: Any, members: Sequence[Member], temperature: float) -> Tensor:
@@ -23,39 +26,64 @@ def own_logprobs(model: Any, members: Sequence[Member], temperature: float) -> T
     return torch.cat(logprobs)
 
 
-@torch.no_grad()
-def require_same_logprobs(found: Tensor, expected: Tensor, model: Any, ids: Ids, what: str) -> None:
-    """Raise `UnsupportedModel` if they differ by more than rounding. `ids` is any sample input."""
-    tolerance = 2e-4
-    if model.dtype != torch.float32:
+class Comparison:
+    """Its methods raise `UnsupportedModel` at a difference that is more than rounding. Call them
+    outside `Policy.computing`."""
+
+    def __init__(self, model: Any, ids: Ids) -> None:
+        """`ids` is any sample input."""
+        self._model, self._ids = model, ids
+
+    def require_same_logprobs(self, found: Tensor, expected: Tensor, what: str) -> None:
+        gap = (found.cpu() - expected.cpu()).abs().mean().item()
+        if not gap <= self._tolerances[0]:
+            raise UnsupportedModel(f"{what} differs from its own forward pass by {gap:.2g} a token")
+
+    def require_same_training(self, policy: Policy, pack: Pack, what: str) -> None:
+        with policy.computing():
+            found, grad = self._with_gradient(lambda: policy(pack))
+        expected, expected_grad = self._with_gradient(
+            lambda: own_logprobs(self._model, pack.members, policy.temperature)
+        )
+        self.require_same_logprobs(found, expected, what)
+        gap, size = (grad - expected_grad).norm(), expected_grad.norm()
+        if not gap <= self._tolerances[1] * size + 1e-5:
+            relative = gap / size
+            raise UnsupportedModel(f"the gradient of {what} differs from its own by {relative:.1%}")
+
+    def _with_gradient(self, compute: Callable[[], Tensor]) -> Traced:
+        """The gradient at the first layer's input, which has passed through every layer."""
+        offsets: list[Tensor] = []
+
+        def add_offset(_module: Any, _inputs: Any, embedded: Tensor) -> Tensor:
+            if not offsets:
+                offsets.append(embedded.new_zeros(embedded.shape[-1]).requires_grad_())
+            return embedded + offsets[0]
+
+        embeddings = self._model.get_input_embeddings()
+        with embeddings.register_forward_hook(add_offset), torch.enable_grad():
+            logprobs = compute()
+            return logprobs.detach(), torch.autograd.grad(logprobs.mean(), offsets)[0].float().cpu()
+
+    @cached_property
+    def _tolerances(self) -> tuple[float, float]:
+        """Of a log-prob, and of the gradient as a share of it."""
+        model = self._model
+        if model.dtype == torch.float32 and has_exact_products(model.device):
+            return 2e-4, 2e-3
         # Two correct computations differ by about 0.05 a token, and by more where logits are
         # large and so coarsely rounded: GPT-2's lie near -100.
-        logits = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits
-        tolerance = 0.1 + torch.finfo(model.dtype).eps * logits.float().abs().median().item()
-    gap = (found - expected).abs().mean().item()
-    if not gap <= tolerance:
-        raise UnsupportedModel(f"{what} differs from its own forward pass by {gap:.2g} a token")
+        ids = torch.tensor([self._ids], device=model.device)
+        with torch.no_grad():
+            size = model(input_ids=ids, use_cache=False).logits.float().abs().median().item()
+        if model.dtype == torch.float32:  # products round their inputs, but sums are kept whole
+            return 0.03 + 2**-10 * size, 0.1
+        return 0.1 + torch.finfo(model.dtype).eps * size, 0.2
 
 
-def require_same_training(policy: Policy, pack: Pack, what: str) -> None:
-    """Raise `UnsupportedModel` unless `pack` gives the model's own log-probs and gradient."""
-    model = policy.model
-    # The gradient at the first layer's input has passed through every layer.
-    offsets: list[Tensor] = []
-
-    def add_offset(_module: Any, _inputs: Any, embedded: Tensor) -> Tensor:
-        if not offsets:
-            offsets.append(embedded.new_zeros(embedded.shape[-1]).requires_grad_())
-        return embedded + offsets[0]
-
-    with model.get_input_embeddings().register_forward_hook(add_offset), torch.enable_grad():
-        found = policy(pack)
-        expected = own_logprobs(model, pack.members, policy.temperature)
-    require_same_logprobs(found, expected, model, pack.members[0].prompt_ids, what)
-    grad, expected_grad = (
-        torch.autograd.grad(logprobs.mean(), offsets)[0].float() for logprobs in (found, expected)
-    )
-    gap = (grad - expected_grad).norm()
-    if not gap <= (2e-3 if model.dtype == torch.float32 else 0.2) * expected_grad.norm() + 1e-5:
-        relative = gap / expected_grad.norm()
-        raise UnsupportedModel(f"the gradient of {what} differs from its own by {relative:.1%}")
+def has_exact_products(device: torch.device) -> bool:
+    """Whether fp32 products keep all their bits. TF32 keeps ten, and flags, variables and
+    containers can each turn it on, so this tries one."""
+    values = torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    exact, there = values.double() @ values.double(), values.to(device)
+    return bool(((there @ there).cpu() - exact).norm() < 1e-5 * exact.norm())

@@ -22,6 +22,13 @@ def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
                 vars(module)["forward"] = original
 
 
+def is_hooked(model: nn.Module) -> bool:
+    """Whether it has forward hooks, which neither a tape nor a CUDA graph would call."""
+    module = nn.modules.module
+    everywhere = module._global_forward_hooks, module._global_forward_pre_hooks
+    return any(everywhere) or any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """No dropout: the sampler and the trainer must compute the same function."""

@@ -1,20 +1,18 @@
 """Choose the device and the compute dtype."""
 
-import gc
-import sys
+import os
+import re
+import shutil
+import subprocess
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import psutil
 import torch
 
 from umbel.errors import InputError
 
-_CONTAINER_LIMITS = (
-    Path("/sys/fs/cgroup/memory.max"),
-    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
-)
+_TORCH_BUILDS = (13, 0), (12, 8), (12, 6), (11, 8)  # the CUDA versions that torch has wheels for
 
 
 def choose_device(name: str) -> torch.device:
@@ -28,25 +26,59 @@ def choose_device(name: str) -> torch.device:
     if present and kind == present.type and int(index or 0) < count:
         return torch.device(name)
     found = ["cpu", *(f"{present.type}:{n}" for n in range(count) if present)]
-    raise InputError(f"device: torch finds no {name} here. Use auto, or one of {found}.")
+    raise InputError(
+        f"device: torch finds no {name} here. {unseen_gpu() or f'Use auto, or one of {found}.'}"
+    )
+
+
+def unseen_gpu() -> str | None:
+    """What to tell someone whose machine has an NVIDIA GPU that torch cannot use."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # on purpose
+    if hidden or torch.cuda.is_available() or not (program := shutil.which("nvidia-smi")):
+        return None
+    try:
+        said = subprocess.check_output([program], text=True, errors="replace", timeout=20)
+    except (OSError, subprocess.SubprocessError):  # the program without a GPU, as in an image
+        return None
+    seen = f"This machine has an NVIDIA GPU, but torch {torch.__version__} cannot use it."
+    driver = re.search(r"CUDA (?:UMD )?Version: *(\d+)\.(\d+)", said)
+    newest = (int(driver[1]), int(driver[2])) if driver else _TORCH_BUILDS[0]
+    # A driver runs every build of its own major version.
+    builds = [each for each in _TORCH_BUILDS if each[0] == min(newest[0], _TORCH_BUILDS[0][0])]
+    if not builds:
+        return f"{seen} Update its driver."
+    build = "cu{}{}".format(*next((each for each in builds if each <= newest), builds[-1]))
+    return (
+        f"{seen} Check CUDA_VISIBLE_DEVICES, or install a build for its driver: pip install "
+        f"--force-reinstall torch --index-url https://download.pytorch.org/whl/{build}"
+    )
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        return torch.bfloat16 if has_native_bfloat16(device) else torch.float32
-    return getattr(torch, name)
+    if name != "auto":
+        return getattr(torch, name)
+    if has_native_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if has_tensor_cores(device, torch.float16) else torch.float32
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether it is a CUDA device that has them for `dtype`."""
+    since = {torch.float16: 7, torch.bfloat16: 8}
+    is_cuda = device.type == "cuda" and dtype in since
+    return is_cuda and torch.cuda.get_device_capability(device)[0] >= since[dtype]
+
+
 def has_native_bfloat16(device: torch.device) -> bool:
     """Whether bf16 runs on instructions made for it. Emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
     if device.type != "cpu" or not onednn_enabled():
-        return False
+        return has_tensor_cores(device, torch.bfloat16)
     try:
         # oneDNN obeys ONEDNN_MAX_CPU_ISA, but also says yes where it emulates on plain AVX-512.
         return torch.ops.mkldnn._is_mkldnn_bf16_supported() and (
@@ -72,48 +104,6 @@ def onednn_enabled() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    # Less our own use: the container's count would include its reclaimable file cache.
-    return min(psutil.virtual_memory().available, total_bytes() - held_bytes(device))
-
-
-def total_bytes() -> int:
-    """The machine's main memory, or a container's share of it."""
-    total = psutil.virtual_memory().total
-    for file in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # absent, or "max"
-            total = min(total, int(file.read_text()))
-    return total
-
-
-def held_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.memory_reserved(device)
-    return psutil.Process().memory_info().rss
-
-
-def peak_bytes(device: torch.device) -> int:
-    """The most that this process has held so far."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator has an exception of its own."""
-    spelt_out = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or spelt_out
-
-
-def release_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+def synchronize(device: torch.device) -> None:
+    """Wait for the work that the device has queued."""
+    torch.zeros(1, device=device).item()

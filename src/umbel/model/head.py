@@ -13,25 +13,23 @@ from torch.utils.checkpoint import checkpoint
 
 from umbel.model.forwards import forwards_replaced
 from umbel.model.linear_head import linear_logprobs
+from umbel.model.plan import ExecutionPlan
 
 _LOGITS_AT_ONCE = 2**24  # 64 MB in fp32
 _FEWEST_TOKENS = 128  # a smaller chunk would spend its time reading the head's weights
 
 
 class Head:
-    def __init__(self, model: Any) -> None:
-        # False for a model that cannot be halved. Its "hidden states" are then its logits.
-        self.separate = True
-        # The output layer, once `find_linear` has seen that its product is all there is to logits.
-        self.linear: nn.Linear | None = None
-        self._model, self._decoder = model, model.get_decoder()
+    def __init__(self, model: Any, plan: ExecutionPlan) -> None:
+        """Without the plan's `chunked_head`, "hidden states" are the model's logits."""
+        self._model, self._decoder, self._plan = model, model.get_decoder(), plan
         self._output_type: Any = None
         vocabulary = model.config.get_text_config().vocab_size
         self.chunk_tokens = max(_FEWEST_TOKENS, _LOGITS_AT_ONCE // vocabulary)
 
     def hidden_states(self, **inputs: Any) -> Tensor:
         """What the decoder makes of `inputs`: [rows, width, hidden]."""
-        if not self.separate:
+        if not self._plan.chunked_head:
             return self._model(**inputs, use_cache=False).logits
         decode, caught = self._decoder.forward, []
 
@@ -49,8 +47,9 @@ class Head:
         self, hidden: Tensor, target_ids: Tensor, temperature: float, with_entropy: bool = False
     ) -> Tensor:
         """As `Policy.forward` returns them. hidden: [tokens, hidden]; target_ids: [tokens]."""
-        if self.linear is not None and self.separate and not with_entropy:
-            return linear_logprobs(hidden, self.linear.weight, target_ids, temperature)
+        if self._plan.linear_head and not with_entropy:
+            weight, library = self._model.get_output_embeddings().weight, self._plan.library(hidden)
+            return linear_logprobs(hidden, weight, target_ids, temperature, library)
         count = -(-len(hidden) // self.chunk_tokens)
         *early, last = zip(hidden.tensor_split(count), target_ids.tensor_split(count), strict=True)
         # The backward pass meets the last chunk first, so it alone is kept and not recomputed.
@@ -62,10 +61,11 @@ class Head:
         return torch.cat([*chunks, compute(*last)], -1)
 
     @torch.no_grad()
-    def find_linear(self) -> None:
+    def is_linear(self) -> bool:
+        """Whether the output layer's product is all there is to the logits."""
         layer = self._model.get_output_embeddings()
         if type(layer) is not nn.Linear or layer.bias is not None:
-            return
+            return False
         ids = torch.zeros(1, 2, dtype=torch.long, device=self._model.device)
         hidden = self.hidden_states(input_ids=ids)[0] + 1
         # Logits that no scale, cap or mask would leave alone.
@@ -78,8 +78,7 @@ class Head:
 
         with forwards_replaced({layer: stand_in}):
             logits = self._logits(hidden)
-        if torch.equal(logits.float(), extreme[0].float()) and torch.equal(given[0][0], hidden):
-            self.linear = layer
+        return torch.equal(logits.float(), extreme[0].float()) and torch.equal(given[0][0], hidden)
 
     def _chunk(
         self, hidden: Tensor, target_ids: Tensor, temperature: float, with_entropy: bool
@@ -92,7 +91,7 @@ class Head:
         return torch.stack([chosen, -(finite.exp() * finite).sum(1)])
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        if not self.separate:
+        if not self._plan.chunked_head:
             return hidden
         output = self._output_type(last_hidden_state=hidden[None])
         unread_ids = torch.zeros(1, len(hidden), dtype=torch.long, device=hidden.device)

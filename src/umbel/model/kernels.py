@@ -5,16 +5,18 @@ log-sum-exp [batch, heads, queries] in fp32. A mask is added to the scores. Goin
 value may have fewer heads, each read by a run of the query's.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from umbel.model.hardware import has_tensor_cores
 
 Part = tuple[Tensor, Tensor]  # the output and log-sum-exp of attention over some of the keys
 
 _SCORES_AT_ONCE = 2**24  # bounds the memory of the portable kernels
 _FLASH_SHARES_HEADS = torch.__version__ >= "2.9"
+_BMM_WIDENS = "dtype" in torch.ops.aten.bmm.overloads()  # from torch 2.8 on, and only on CUDA
 
 
 def attend(
@@ -44,6 +46,7 @@ def attend_backward(
     logsumexp: Tensor,
     scale: float,
     causal: bool,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This part's gradients of query, key and value, given the output of all parts merged."""
     if _flash_applies(query, key, value):
@@ -52,23 +55,25 @@ def attend_backward(
             logsumexp,
             0.0,
             causal,
+            attn_mask=mask,
             scale=scale,
         )
-    return portable_attend_backward(grad, query, key, value, output, logsumexp, scale, causal)
+    return portable_attend_backward(grad, query, key, value, output, logsumexp, scale, causal, mask)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """Finite, so that a query with no keys gets no weight in a merge, instead of NaN."""
+    return (~visible * (torch.finfo(dtype).min / 2)).to(dtype)
 
 
 def merge(first: Part, second: Part) -> Part:
     """Attention over the keys of both, in fp32."""
-    return merged_output([first, second]), torch.logaddexp(first[1], second[1])
+    return merged_output(first, second), torch.logaddexp(first[1], second[1])
 
 
-def merged_output(parts: Sequence[Part]) -> Tensor:
-    """The fp32 output alone, over the keys of any number of parts."""
-    if len(parts) == 1:
-        return parts[0][0].float()
-    (output, logsumexp), (other, other_logsumexp) = reduce(merge, parts[:-1]), parts[-1]
-    share = (other_logsumexp - logsumexp).sigmoid_()
-    return torch.lerp(output.float(), other.float(), share.unsqueeze(-1))
+def merged_output(first: Part, second: Part) -> Tensor:
+    share = (second[1] - first[1]).sigmoid_()
+    return torch.lerp(first[0].float(), second[0].float(), share.unsqueeze(-1))
 
 
 def repeat_heads(tensor: Tensor, query: Tensor) -> Tensor:
@@ -86,11 +91,12 @@ def portable_attend(
     mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     outputs, sums = [], []
-    for _, scores in _score_blocks(query, key, scale, causal):
-        scores = scores if mask is None else scores + mask
+    for _, scores in _score_blocks(query, key, scale, causal, mask):
         sums.append(scores.logsumexp(-1))
-        outputs.append(_by_shared_head(scores.softmax(-1), value.float()))
-    return torch.cat(outputs, 2).to(query.dtype), torch.cat(sums, 2)
+        outputs.append(_product(scores.softmax(-1), value, rounded=True).to(query.dtype))
+    if len(outputs) == 1:
+        return outputs[0], sums[0]
+    return torch.cat(outputs, 2), torch.cat(sums, 2)
 
 
 def portable_attend_backward(
@@ -102,36 +108,48 @@ def portable_attend_backward(
     logsumexp: Tensor,
     scale: float,
     causal: bool,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grad, query, key, value = grad.float(), query.float(), key.float(), value.float()
-    grad_query, grad_key, grad_value = map(torch.zeros_like, (query, key, value))
-    expected = (grad * output).sum(-1, keepdim=True)
-    for rows, scores in _score_blocks(query, key, scale, causal):
+    grad_query, grad_key, grad_value = (
+        torch.zeros_like(each, dtype=torch.float32) for each in (query, key, value)
+    )
+    expected = (grad.float() * output).sum(-1, keepdim=True)
+    for rows, scores in _score_blocks(query, key, scale, causal, mask):
         weights = (scores - logsumexp[:, :, rows, None]).exp()
-        grad_scores = weights * (grad[:, :, rows] @ value.mT - expected[:, :, rows]) * scale
-        grad_query[:, :, rows] = grad_scores @ key
-        grad_key += grad_scores.mT @ query[:, :, rows]
-        grad_value += weights.mT @ grad[:, :, rows]
+        surplus = _product(grad[:, :, rows], value.mT) - expected[:, :, rows]
+        grad_scores = weights * surplus * scale
+        grad_query[:, :, rows] = _product(grad_scores, key)
+        grad_key += _product(grad_scores.mT, query[:, :, rows])
+        grad_value += _product(weights.mT, grad[:, :, rows])
     return grad_query, grad_key, grad_value
 
 
 def _score_blocks(
-    query: Tensor, key: Tensor, scale: float, causal: bool
+    query: Tensor, key: Tensor, scale: float, causal: bool, mask: Tensor | None
 ) -> Iterator[tuple[slice, Tensor]]:
     size = max(1, _SCORES_AT_ONCE // (query.shape[:2].numel() * key.shape[2]))
     for start in range(0, query.shape[2], size):
         rows = slice(start, start + size)
-        scores = _by_shared_head(query[:, :, rows].float(), key.float().mT) * scale
+        scores = _product(query[:, :, rows], key.mT).mul_(scale)
         if causal:
             future = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device)
-            scores = scores.masked_fill(future.triu(start + 1), -torch.inf)
+            scores.masked_fill_(future.triu(start + 1), -torch.inf)
+        if mask is not None:
+            scores += mask if mask.shape[2] == 1 else mask[:, :, rows]
         yield rows, scores
 
 
-def _by_shared_head(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`, without a copy of `right` for each head that shares one of its own."""
-    product = left.reshape(*right.shape[:2], -1, left.shape[3]) @ right
-    return product.view(*left.shape[:3], -1)
+def _product(left: Tensor, right: Tensor, rounded: bool = False) -> Tensor:
+    """`left @ right`, in fp32 unless it may be `rounded`. `right` may be the whole KV cache, so it
+    is not copied for each head that shares one of its own, and widened only if it must be: scores
+    in half precision are too coarse, and can overflow."""
+    shape = *left.shape[:3], -1
+    left, right = left.reshape(right.shape[:2].numel(), -1, left.shape[3]), right.flatten(0, 1)
+    if rounded and not right.is_cpu:
+        return torch.bmm(left.to(right.dtype), right).view(shape)
+    if _BMM_WIDENS and has_tensor_cores(right.device, right.dtype):
+        return torch.bmm(left.to(right.dtype), right, out_dtype=torch.float32).view(shape)
+    return torch.bmm(left.float(), right.float()).view(shape)
 
 
 def has_cpu_flash() -> bool:

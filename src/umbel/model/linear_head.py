@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from umbel.native import softmax
-from umbel.native.library import library_for
+from umbel.native.library import Library
 
 _LOGITS_AT_ONCE = {"cpu": 2**20}
 _LOGITS_AT_ONCE_ELSEWHERE = 2**25
@@ -19,10 +19,11 @@ _LOGITS_KEPT = {"cpu": 2**26}  # for the backward pass, which computes the rest 
 
 
 def linear_logprobs(
-    hidden: Tensor, weight: Tensor, target_ids: Tensor, temperature: float
+    hidden: Tensor, weight: Tensor, target_ids: Tensor, temperature: float, library: Library | None
 ) -> Tensor:
     """hidden: [tokens, hidden]; weight: [vocabulary, hidden]; the result: [tokens], fp32."""
-    return _LinearLogprobs.apply(hidden, weight, target_ids, temperature, torch.is_grad_enabled())
+    has_backward = torch.is_grad_enabled()
+    return _LinearLogprobs.apply(hidden, weight, target_ids, temperature, library, has_backward)
 
 
 class _LinearLogprobs(torch.autograd.Function):
@@ -33,6 +34,7 @@ class _LinearLogprobs(torch.autograd.Function):
         weight: Tensor,
         target_ids: Tensor,
         temperature: float,
+        library: Library | None,
         has_backward: bool,
     ) -> Tensor:
         chosen, sums = hidden.new_zeros(len(hidden), dtype=torch.float32), []
@@ -42,12 +44,12 @@ class _LinearLogprobs(torch.autograd.Function):
             logits = hidden @ weight[rows].T
             column, inside = _within(target_ids - rows.start, logits)
             chosen = torch.where(inside, logits.gather(1, column)[:, 0], chosen)
-            sums.append(_logsumexp(logits, temperature))
+            sums.append(_logsumexp(library, logits, temperature))
             if (room := room - logits.numel()) >= 0:
                 kept.append(logits)
         logsumexp = torch.stack(sums).logsumexp(0)
         ctx.save_for_backward(hidden, weight, target_ids, logsumexp, *kept)
-        ctx.temperature = temperature
+        ctx.temperature, ctx.library = temperature, library
         return chosen / temperature - logsumexp
 
     @staticmethod
@@ -59,11 +61,13 @@ class _LinearLogprobs(torch.autograd.Function):
         for number, rows in enumerate(_blocks(hidden, weight)):
             logits = kept[number] if number < len(kept) else hidden @ weight[rows].T
             columns = target_ids - rows.start
-            grad_logits = _gradient(logits, ctx.temperature, logsumexp, factor, columns)
+            grad_logits = _gradient(
+                ctx.library, logits, ctx.temperature, logsumexp, factor, columns
+            )
             grad_hidden += grad_logits @ weight[rows]
             if grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None
 
 
 def _blocks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
@@ -79,18 +83,23 @@ def _within(columns: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     return nearest[:, None], nearest == columns
 
 
-def _logsumexp(logits: Tensor, temperature: float) -> Tensor:
-    if library := library_for(logits):
+def _logsumexp(library: Library | None, logits: Tensor, temperature: float) -> Tensor:
+    if library:
         return softmax.logsumexp(library, logits, temperature)
     largest = logits.amax(1).float() / temperature
     return _exponentials(logits, temperature, largest).sum(1).log_() + largest
 
 
 def _gradient(
-    logits: Tensor, temperature: float, logsumexp: Tensor, factor: Tensor, columns: Tensor
+    library: Library | None,
+    logits: Tensor,
+    temperature: float,
+    logsumexp: Tensor,
+    factor: Tensor,
+    columns: Tensor,
 ) -> Tensor:
     """factor * (one-hot - softmax)"""
-    if library := library_for(logits):
+    if library:
         return softmax.logits_gradient(library, logits, temperature, logsumexp, factor, columns)
     column, inside = _within(columns, logits)
     grad = _exponentials(logits, temperature, logsumexp).mul_(-factor[:, None])

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from umbel.config.schema import ModelConfig
-from umbel.errors import InputError
+from umbel.errors import InputError, first_line
 from umbel.folder import ADAPTER_CONFIG
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
 from umbel.model.quantizing import quantization_options
@@ -145,7 +145,7 @@ def _why_not(name: str, error: BaseException) -> str:
     while cause := causes[-1].__cause__ or causes[-1].__context__:
         causes.append(cause)
     path = Path(name).expanduser()
-    detail = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    detail = first_line(error)
     if any(isinstance(cause, GatedRepoError) for cause in causes):
         return (
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, "

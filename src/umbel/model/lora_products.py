@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -38,19 +39,24 @@ def plain_loras(model: Any) -> Iterator[PlainLora]:
             yield PlainLora(layer, base, down, up, layer.scaling[name])
 
 
-def fused_loras(model: Any) -> AbstractContextManager[None]:
+def fused_loras(model: Any, frozen: bool = False) -> AbstractContextManager[None]:
     """Within this, an adapter's product is scaled and added as it is made, which saves two passes
-    over the output, and its small matrices are cast to the input's dtype instead of the reverse."""
-    return forwards_replaced({lora.layer: _fused(lora) for lora in plain_loras(model)})
+    over the output, and its small matrices are cast to the input's dtype instead of the reverse.
+    If they are `frozen` meanwhile, they are cast once."""
+    return forwards_replaced({lora.layer: _fused(lora, frozen) for lora in plain_loras(model)})
 
 
-def _fused(lora: PlainLora) -> Callable[[Tensor], Tensor]:
+def _fused(lora: PlainLora, frozen: bool) -> Callable[[Tensor], Tensor]:
     _, base, down, up, scaling = lora
 
+    def cast(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return down.weight.to(dtype).T, up.weight.to(dtype).T
+
+    matrices = cache(cast) if frozen else cast
+
     def forward(inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        narrow = rows @ down.weight.to(rows.dtype).T  # [tokens, rank]
-        output = base(rows).addmm_(narrow, up.weight.to(rows.dtype).T, alpha=scaling)
+        rows, (narrowing, widening) = inputs.reshape(-1, inputs.shape[-1]), matrices(inputs.dtype)
+        output = base(rows).addmm_(rows @ narrowing, widening, alpha=scaling)
         return output.view(*inputs.shape[:-1], -1)
 
     return forward

@@ -1,14 +1,12 @@
 """The model that is trained, with its adapter if it has one."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from umbel.model.forwards import evaluating
-from umbel.model.lora_products import fused_loras
-from umbel.model.norms import fused_norms
 from umbel.model.quantizing import exact_quantized_layers
 
 
@@ -52,7 +50,5 @@ class Network:
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Within this the model is one function, for the sampler and the trainer alike."""
-        with ExitStack() as stack:
-            for change in (evaluating, exact_quantized_layers, fused_loras, fused_norms):
-                stack.enter_context(change(self.model))
+        with evaluating(self.model), exact_quantized_layers(self.model):
             yield

@@ -1,4 +1,4 @@
-"""Root-mean-square norms in fewer passes over memory, on a CPU. The model's own are their twins.
+"""Root-mean-square norms in fewer passes over memory. The model's own are their twins.
 
 A module counts as one by what it computes, whatever its class is called.
 """
@@ -11,19 +11,24 @@ import torch
 from torch import Tensor, nn
 
 from umbel.model.forwards import forwards_replaced
+from umbel.model.plan import ExecutionPlan
 from umbel.model.tape import one_call
 from umbel.native import norms
-from umbel.native.library import Library, library_for
+from umbel.native.library import Library
 
 _by_kernel = one_call(norms.normalized)
 
 
-def fused_norms(model: Any) -> AbstractContextManager[None]:
-    forwards = {module: _fused(module) for module in model.modules()}
-    return forwards_replaced({m: fused for m, fused in forwards.items() if fused})
+def fused_norms(model: Any, plan: ExecutionPlan) -> AbstractContextManager[None]:
+    return forwards_replaced(fused_forwards(model, plan))
 
 
-def _fused(module: Any) -> Callable[..., Tensor] | None:
+def fused_forwards(model: Any, plan: ExecutionPlan) -> dict[nn.Module, Callable[..., Tensor]]:
+    forwards = {module: _fused(module, plan) for module in model.modules()}
+    return {module: fused for module, fused in forwards.items() if fused}
+
+
+def _fused(module: Any, plan: ExecutionPlan) -> Callable[..., Tensor] | None:
     epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not isinstance(epsilon, float) or not epsilon or not _has_only_a_weight(module):
         return None
@@ -31,9 +36,11 @@ def _fused(module: Any) -> Callable[..., Tensor] | None:
 
     def forward(inputs: Tensor, *more: Any, **keywords: Any) -> Tensor:
         weight = module.weight
-        if more or keywords or not inputs.is_cpu or inputs.dtype != weight.dtype:
+        if more or keywords or inputs.dtype != weight.dtype:
             return ordinary(inputs, *more, **keywords)
-        if library := library_for(inputs):
+        if not inputs.is_cpu:  # on CUDA, one kernel from torch 2.9 on
+            return nn.functional.rms_norm(inputs, weight.shape, weight, epsilon)
+        if library := plan.library(inputs):
             compute = _KernelNorm.apply if torch.is_grad_enabled() else _by_kernel
             return compute(library, inputs, weight, epsilon)
         if torch.is_grad_enabled():
@@ -42,7 +49,7 @@ def _fused(module: Any) -> Callable[..., Tensor] | None:
 
     # Off centre, at a size where epsilon is nothing and at one where it is much.
     sizes = torch.tensor([3, epsilon**0.5])[None, :, None]
-    probe = (torch.linspace(-1, 2, len(module.weight)) * sizes).to(module.weight.dtype)
+    probe = (torch.linspace(-1, 2, len(module.weight)) * sizes).to(module.weight)
     tolerance = 8 * torch.finfo(probe.dtype).eps
     try:
         with torch.no_grad():
@@ -55,7 +62,7 @@ def _fused(module: Any) -> Callable[..., Tensor] | None:
 def _has_only_a_weight(module: nn.Module) -> bool:
     held = dict(module.named_parameters()) | dict(module.named_buffers())
     weight = held.get("weight")
-    return len(held) == 1 and weight is not None and weight.ndim == 1 and weight.is_cpu
+    return len(held) == 1 and weight is not None and weight.ndim == 1
 
 
 def _normalized(inputs: Tensor, weight: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,13 +1,15 @@
 """Lay prompts and completions out for one forward pass: as a prefix tree, or as padded rows."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, groupby
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from umbel.model.tree import Segment, Tree
+from umbel.model.tree import Segment, bucketed_tokens
 
 Ids = tuple[int, ...]
 
@@ -39,10 +41,10 @@ class Pack:
         members: Sequence[Member],
         inputs: dict[str, Tensor],  # for the model, each [rows, width]
         sources: list[int],  # per completion token, the flat position that predicts it
-        tree: Tree | None,
+        segments: Sequence[Segment] = (),  # of a tree; padded rows have none
         owners: Sequence[int] = (),  # per token of a tree, the number of a member that has it
     ) -> None:
-        self.members, self.inputs, self.tree, self.owners = members, inputs, tree, owners
+        self.members, self.inputs, self.segments, self.owners = members, inputs, segments, owners
         self.replays = False  # whether its gradient comes from the sampler's forward pass
         self.sources = torch.tensor(sources)
         self.target_ids = torch.tensor([i for member in members for i in member.completion_ids])
@@ -50,6 +52,18 @@ class Pack:
     @property
     def tokens(self) -> int:
         return self.inputs["input_ids"].numel()
+
+    def bucketed(self) -> "Pack":
+        """A tree with tokens and log-probs added at its end, to one of a few sizes."""
+
+        def padded(values: Tensor) -> Tensor:
+            return pad(values, (0, bucketed_tokens(values.shape[-1]) - values.shape[-1]))
+
+        other = copy.copy(self)
+        if self.segments:
+            other.inputs = {name: padded(tensor) for name, tensor in self.inputs.items()}
+            other.sources, other.target_ids = padded(self.sources), padded(self.target_ids)
+        return other
 
     def split(self, values: Tensor) -> Sequence[Tensor]:
         """Each member's part of `values`: [tokens]."""
@@ -104,7 +118,7 @@ def tree_pack(members: Sequence[Member]) -> Pack:
             sources += [prompt_end - 1, *range(start, len(ids))]
             owners += [next(numbers)] * (len(ids) - len(owners))
     inputs = {"input_ids": torch.tensor([ids]), "position_ids": torch.tensor([positions])}
-    return Pack(members, inputs, sources, Tree(segments), owners)
+    return Pack(members, inputs, sources, segments, owners)
 
 
 def padded_packs(members: Sequence[Member], budget: int) -> Iterator[Pack]:
@@ -127,7 +141,7 @@ def padded_pack(members: Sequence[Member]) -> Pack:
         mask[row, : member.length] = 1
         first = row * width + len(member.prompt_ids) - 1
         sources += range(first, first + len(member.completion_ids))
-    return Pack(members, {"input_ids": ids, "attention_mask": mask}, sources, None)
+    return Pack(members, {"input_ids": ids, "attention_mask": mask}, sources)
 
 
 def _groups(members: Sequence[Member]) -> list[list[Member]]:

@@ -1,8 +1,12 @@
-"""The model as a function from a pack to log-probs."""
+"""The model as a function from a pack to log-probs, computed as an execution plan says.
+
+Fast paths replace modules' `forward` for a while, each around those before it: `computing` for a
+whole run, then either `decoding` for a round of sampling or `forward` for a pack.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,32 +18,56 @@ from umbel.model.attention import Layout, attention_configs, umbel_attention
 from umbel.model.forwards import forwards_replaced
 from umbel.model.head import Head
 from umbel.model.limits import Limit, length_limit
+from umbel.model.lora_products import fused_loras
+from umbel.model.norms import fused_norms
 from umbel.model.packing import Member, Pack, padded_packs, tree_packs
+from umbel.model.plan import ExecutionPlan
 from umbel.model.recording import Recording
+from umbel.model.repacking import repacked_linears
 from umbel.model.replay import Replay
+from umbel.model.tree import Tree
 from umbel.model.wiring import Wiring, find_wiring
+from umbel.transfers import upload
 
 _SMALL_PACK_TOKENS = 512
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, temperature: float = 1.0) -> None:
+    def __init__(self, model: Any, plan: ExecutionPlan, temperature: float = 1.0) -> None:
         super().__init__()
-        self.model = model
-        self.head = Head(model)
+        self.model, self.plan = model, plan
+        self.head = Head(model, plan)
         self.temperature = temperature
-        self.fast = False  # until `paths.choose_path` has compared it with the model's own forward
         self.limit: Limit = length_limit(model.config)
-        self.layers = _layers(model)
-        self.recording: Recording | None = None  # of the sampler's passes, where that is in use
-        self.tape_matched = False  # whether a decoding tape has given the model's own bits
+        self.layers = decoder_layers(model)
         self._configs = attention_configs(model)
+        needs_wiring = plan.repacked_weights or plan.activation_reuse
+        self.wiring = find_wiring(model, self.layers) if needs_wiring else Wiring({}, {}, [])
+        self.recording: Recording | None = None  # of the sampler's passes
+        if plan.activation_reuse:
+            self.recording = Recording(self.wiring, model.dtype, plan.reuse_bytes)
 
-    @cached_property
-    def wiring(self) -> Wiring:
-        """Only a CPU's fast paths use it."""
-        on_cpu = self.model.device.type == "cpu"
-        return find_wiring(self.model, self.layers) if on_cpu else Wiring({}, {}, [])
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around every use of it. Outside this, the model's forward pass is its own."""
+        with ExitStack() as stack:
+            if self.plan.fused_lora:
+                stack.enter_context(fused_loras(self.model))
+            if self.plan.fused_norms:
+                stack.enter_context(fused_norms(self.model, self.plan))
+            yield
+
+    @contextmanager
+    def decoding(self, rows: int, recording: Recording | None) -> Iterator[None]:
+        """Around a round of sampling, within which no weight changes."""
+        with torch.inference_mode(), ExitStack() as stack:
+            if self.plan.repacked_weights:
+                stack.enter_context(repacked_linears(self.model, self.wiring, rows, self.plan))
+            elif self.plan.fused_lora:
+                stack.enter_context(fused_loras(self.model, frozen=True))
+            if recording:
+                stack.enter_context(recording.listening())
+            yield
 
     def stop_recording(self) -> bool:
         """For the rest of the run. Returns whether it was recording."""
@@ -47,13 +75,6 @@ class Policy(nn.Module):
         if recording:
             recording.clear()
         return recording is not None
-
-    def for_model(self, twin: Any) -> "Policy":
-        """One that takes the same path, for a copy of the model."""
-        other = Policy(twin, self.temperature)
-        other.fast, other.head.separate = self.fast, self.head.separate
-        other.head.linear = self.head.linear and twin.get_output_embeddings()
-        return other
 
     @torch.no_grad()
     def logprobs(self, members: Sequence[Member], temperature: float) -> list[Tensor]:
@@ -72,14 +93,17 @@ class Policy(nn.Module):
     ) -> Tensor:
         """The fp32 log-probs of the pack's completion tokens: [tokens]. `with_entropy` stacks the
         entropy at each of them under those: [2, tokens]."""
-        device = self.model.device
-        inputs = {name: tensor.to(device) for name, tensor in pack.inputs.items()}
-        with forwards_replaced(self._layer_forwards(pack, checkpointing)):
-            hidden = self.hidden_states(inputs, pack.tree)  # [rows, width, hidden]
-        hidden = hidden.flatten(0, 1).index_select(0, pack.sources.to(device))
-        return self.head.logprobs(
-            hidden, pack.target_ids.to(device), self.temperature, with_entropy
-        )
+        plan, count = self.plan, len(pack.sources)
+        pack = pack.bucketed() if plan.bucketed_updates else pack
+        tree = Tree(pack.segments, plan) if pack.segments else None
+        inputs = {name: upload(tensor, self.model.device) for name, tensor in pack.inputs.items()}
+        with forwards_replaced(self._layer_forwards(pack, tree, checkpointing)):
+            hidden = self.hidden_states(inputs, tree)  # [rows, width, hidden]
+        sources, target_ids = (upload(t, hidden.device) for t in (pack.sources, pack.target_ids))
+        hidden = hidden.flatten(0, 1).index_select(0, sources)
+        found = self.head.logprobs(hidden, target_ids, self.temperature, with_entropy)
+        # The loss has a shape for each count of tokens, which costs nothing in main memory.
+        return found.cpu()[..., :count] if plan.bucketed_updates else found
 
     def hidden_states(self, inputs: dict[str, Tensor], layout: Layout | None) -> Tensor:
         """The decoder's output, with the model's own attention if there is no `layout`."""
@@ -102,18 +126,18 @@ class Policy(nn.Module):
             pack.replays = True
             yield pack
         within = [member for member in within if member not in recorded]
-        yield from (tree_packs if self.fast else padded_packs)(within, budget)
+        yield from (tree_packs if self.plan.shared_prompts else padded_packs)(within, budget)
         # Apart even on the plain path: past a RoPE threshold, one long row changes its whole batch.
         yield from padded_packs(beyond, budget)
 
     def _layer_forwards(
-        self, pack: Pack, checkpointing: bool
+        self, pack: Pack, tree: Tree | None, checkpointing: bool
     ) -> Mapping[nn.Module, Callable[..., Any]]:
         if pack.replays and self.recording and torch.is_grad_enabled():
-            attention = partial(self._attention, pack.tree)
+            attention = partial(self._attention, tree)
             return Replay(self.model, self.recording, pack, attention).forwards()
         return {
-            layer: partial(self._checkpointed, layer.forward, pack.tree)
+            layer: partial(self._checkpointed, layer.forward, tree)
             for layer in (self.layers if checkpointing else ())
         }
 
@@ -130,7 +154,7 @@ class Policy(nn.Module):
         return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
 
 
-def _layers(model: Any) -> list[nn.Module]:
+def decoder_layers(model: Any) -> list[nn.Module]:
     names = getattr(model, "_no_split_modules", None) or ()
     marked = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
     return marked or [module for module in model.modules() if type(module).__name__ in names]

@@ -54,9 +54,14 @@ class _Dequantized(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
         ctx.save_for_backward(weight, scales)
-        return inputs @ (weight * scales[:, None]).to(inputs.dtype).T
+        return inputs @ _widened(weight, scales, inputs).T
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, scales = ctx.saved_tensors
-        return grad @ (weight * scales[:, None]).to(grad.dtype), None, None
+        return grad @ _widened(weight, scales, grad), None, None
+
+
+def _widened(weight: Tensor, scales: Tensor, like: Tensor) -> Tensor:
+    """Multiplied in fp32, but written straight in the compute dtype."""
+    return torch.mul(weight, scales[:, None], out=like.new_empty(weight.shape))

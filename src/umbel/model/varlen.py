@@ -4,8 +4,7 @@ One call has every segment attend to itself, and one has every ancestor read by 
 Tensors here are [tokens, heads, width], and a log-sum-exp is [heads, tokens] in fp32.
 """
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,10 +12,10 @@ import torch
 from torch import Tensor
 
 from umbel.model import kernels
+from umbel.model.attention import Heads
+from umbel.transfers import upload
 
 Span = tuple[int, int]
-_WIDEST_HEAD = 192  # some cards have no backward pass for wider ones
-_distrusted: set[torch.device] = set()
 
 
 class Runs(NamedTuple):
@@ -26,32 +25,23 @@ class Runs(NamedTuple):
     longest: int
 
 
-def applies(query: Tensor, value: Tensor) -> bool:
-    width = query.shape[-1]
-    fits = width == value.shape[-1] and width % 8 == 0 and width <= _WIDEST_HEAD
-    return fits and query.dtype.itemsize == 2 and is_in_use(query.device)
+def why_no_flash(device: torch.device, heads: Iterable[Heads]) -> str | None:
+    """Why the kernels do not take such attention on this CUDA device, if so."""
+    if torch.version.hip or not torch.backends.cuda.is_flash_attention_available():
+        return "this build of torch has none"
+    if torch.cuda.get_device_capability(device)[0] < 8:
+        return "it needs an Ampere GPU or a newer one"
+    for _, _, width, value_width, dtype in heads:
+        if dtype.itemsize != 2:
+            return "it needs bfloat16 or float16"
+        if width != value_width:
+            return f"keys are {width} wide and values {value_width}"
+        if width % 8 or width > 256:
+            return f"it does not take heads that are {width} wide"
+    return None
 
 
-def is_in_use(device: torch.device) -> bool:
-    return _has_flash(device) and device not in _distrusted
-
-
-def distrust(device: torch.device) -> None:
-    """Use the portable kernels from now on."""
-    _distrusted.add(device)
-
-
-@cache
-def _has_flash(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.version.hip is None
-        and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(device)[0] >= 8
-    )
-
-
-class Plan:
+class FlashTree:
     """A tree's indices, on the device. Every layer uses the same."""
 
     def __init__(self, segments: Sequence[tuple[int, int, int]], device: torch.device) -> None:
@@ -111,14 +101,23 @@ class Plan:
 
 
 def flash(
-    query: Tensor, key: Tensor, value: Tensor, queries: Runs, keys: Runs, causal: bool, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: Runs,
+    keys: Runs,
+    causal: bool,
+    scale: float,
+    used_keys: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Run n of the queries attends to run n of the keys, which may have fewer heads."""
+    """Run n of the queries attends to run n of the keys, which may have fewer heads, or to its
+    first `used_keys[n]`. With no keys the output is zero and the log-sum-exp is PLUS infinity."""
     output, logsumexp, *_ = torch.ops.aten._flash_attention_forward(
         *(each.contiguous() for each in (query, key, value)),
         *(queries.bounds, keys.bounds, queries.longest, keys.longest),
         *(0.0, causal, False),  # no dropout, and no mask for debugging
         scale=scale,
+        seqused_k=used_keys,
     )
     return output, logsumexp
 
@@ -146,10 +145,9 @@ def flash_backward(
 
 def _runs(spans: Sequence[Span], device: torch.device) -> Runs:
     lengths = [end - start for start, end in spans]
-    bounds = torch.tensor([*accumulate(lengths, initial=0)], dtype=torch.int32, device=device)
+    bounds = upload([*accumulate(lengths, initial=0)], device, torch.int32)
     return Runs(bounds, max(lengths, default=0))
 
 
 def _indices(spans: Sequence[Span], device: torch.device) -> Tensor:
-    tokens = [token for span in spans for token in range(*span)]
-    return torch.tensor(tokens, dtype=torch.long, device=device)
+    return upload([token for span in spans for token in range(*span)], device, torch.long)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from umbel.native.library import Library, library_for
+from umbel.native.library import Library
 
 _WIDEST = 256  # as in attention.c
 
@@ -24,9 +24,10 @@ class Span(NamedTuple):
     causal: bool = False
 
 
-def attention_library(query: Tensor, value: Tensor) -> Library | None:
+def takes(query: Tensor, value: Tensor) -> bool:
+    """Whether the kernels take heads like these."""
     fits = all(width <= _WIDEST and width % 2 == 0 for width in (query.shape[3], value.shape[3]))
-    return library_for(query) if fits and query.dtype == value.dtype else None
+    return fits and query.dtype == value.dtype
 
 
 class Spans:

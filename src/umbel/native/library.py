@@ -3,8 +3,7 @@
 import ctypes
 import os
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -42,49 +41,27 @@ class Library:
         return tensor.contiguous()
 
 
-_found: dict[torch.dtype, Library | str] = {}  # or why there is none
-
-
 def library_for(tensor: Tensor) -> Library | None:
-    found = _look_up(tensor.dtype) if tensor.is_cpu and tensor.dtype in _DTYPES else None
+    found = _loaded(tensor.dtype) if tensor.is_cpu else None
     return found if isinstance(found, Library) else None
 
 
 def why_none(dtype: torch.dtype) -> str | None:
     """Why a CPU has no kernels for `dtype`, if so."""
-    found = _look_up(dtype) if dtype in _DTYPES else "they need float32 or bfloat16"
+    if os.environ.get("UMBEL_KERNELS") == "0":
+        return "UMBEL_KERNELS is 0"
+    found = _loaded(dtype)
     return found if isinstance(found, str) else None
 
 
-def distrust(dtype: torch.dtype, why: str) -> None:
-    """Do without them from now on."""
-    _found[dtype] = why
-
-
-@contextmanager
-def suspended() -> Iterator[None]:
-    """Within this, the twins do the work."""
-    before = dict(_found)
-    _found.update(dict.fromkeys(_DTYPES, "they are suspended"))
-    try:
-        yield
-    finally:
-        _found.clear()
-        _found.update(before)
-
-
-def _look_up(dtype: torch.dtype) -> Library | str:
-    if dtype not in _found:
-        try:
-            _found[dtype] = _load(dtype)
-        except Unavailable as error:
-            _found[dtype] = str(error)
-    return _found[dtype]
-
-
-def _load(dtype: torch.dtype) -> Library:
-    if os.environ.get("UMBEL_KERNELS") == "0":
-        raise Unavailable("UMBEL_KERNELS is 0")
+@cache
+def _loaded(dtype: torch.dtype) -> Library | str:
+    """The kernels, or why there are none."""
+    if dtype not in _DTYPES:
+        return "they need float32 or bfloat16"
     if not (sets := instruction_sets()):
-        raise Unavailable("they need Linux and an x86 processor with AVX2")
-    return Library(dtype, sets[0])
+        return "they need Linux and an x86 processor with AVX2"
+    try:
+        return Library(dtype, sets[0])
+    except Unavailable as error:
+        return str(error)

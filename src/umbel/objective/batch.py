@@ -20,7 +20,10 @@ class Batch:
     parts: list[list[Place]]
 
 
-def make_batch(groups: Sequence[ScoredGroup], objective: ObjectiveConfig, max_tokens: int) -> Batch:
+def make_batch(
+    groups: Sequence[ScoredGroup], objective: ObjectiveConfig, max_tokens: int, skips: bool = True
+) -> Batch:
+    """`skips` leaves completions that have no gradient out of the parts."""
     scores = [group.scores for group in groups]
     values = advantages(scores, objective.baseline, objective.scale, objective.population_spread)
     lengths = {
@@ -38,7 +41,7 @@ def make_batch(groups: Sequence[ScoredGroup], objective: ObjectiveConfig, max_to
         return completions * per_completion[objective.average]
 
     def moves(number: int, index: int) -> bool:
-        if objective.beta or objective.entropy_bonus:
+        if objective.beta or objective.entropy_bonus or not skips:
             return True
         if objective.surrogate == "listwise":  # equal scores ask for equal probabilities
             return groups[number].scores[index] is not None

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from umbel.config.objective import ObjectiveConfig
+from umbel.transfers import upload
 
 # A far less likely completion gets a weight such as 1e-35. It cannot move a weight, but it fills
 # the backward pass with subnormal numbers, on which a CPU is ten times slower.
@@ -16,7 +16,7 @@ def likelihood(
     logprobs: Tensor, trained_mask: Sequence[bool], objective: ObjectiveConfig
 ) -> Tensor:
     """What one completion is ranked by. logprobs: [tokens]."""
-    mask = torch.tensor(trained_mask, device=logprobs.device)
+    mask = upload(trained_mask, logprobs.device)
     total = logprobs.masked_fill(~mask, 0).sum()
     return total / sum(trained_mask) if objective.length_normalize else total
 
@@ -30,7 +30,7 @@ def listwise_loss(
     policy = likelihoods.log_softmax(0)
     # Shifted while they are still doubles; the floor keeps a weight of zero from meeting -inf.
     shifted = [max((score - max(scores)) / objective.score_temperature, -1e4) for score in scores]
-    target = policy.new_tensor(shifted).log_softmax(0)
+    target = upload(shifted, policy.device, policy.dtype).log_softmax(0)
     if objective.direction == "target_to_policy":
         return (target.exp() * (target - policy)).sum()
     return (policy.exp() * (policy - target)).sum()

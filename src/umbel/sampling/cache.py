@@ -1,206 +1,197 @@
-"""The keys and values of decoding: one root, a branch per prompt, and a leaf per row."""
+"""The KV cache of a round, and the attention of a decode step over it.
+
+There are three pools: the root that all prompts share, each prompt's own tokens, and each
+completion's. A page is read once a step, by all the rows that need it together. A row's results
+from its pages are then merged by their log-sum-exp, as in flash decoding.
+"""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from umbel.model import kernels
+from umbel.model.buckets import bucket, power_of_two
+from umbel.model.paged import Pages, folded, unfolded
+from umbel.model.plan import ExecutionPlan
 from umbel.model.tape import one_call
-from umbel.native.attention import Span, Spans, attention_library
-from umbel.sampling.prefill import Layers
+from umbel.native import attention as native
+from umbel.native.attention import Span, Spans
+from umbel.sampling.drafts import Draft
+from umbel.sampling.pages import PagePool
+from umbel.sampling.shapes import DecodeShapes
 
-_FIRST_LEAF_TOKENS = 64
+ROOT = -1  # in place of a request's number, for what all prompts share
+_SHORT_ROOT = 128  # tokens that cost less to copy into each prompt than to attend to apart
 
 
-class Branches:
-    """The prompts' own tokens, padded to one length so that all groups read theirs in one call."""
+class Region:
+    """A pool, and how the rows of a burst read it."""
 
-    def __init__(self) -> None:
-        self.layers: Layers = []
-        self._lengths: dict[int, int] = {}  # by prompt, in the order of the layers' rows
+    def __init__(self, name: str, pool: PagePool) -> None:
+        self.name, self.pool = name, pool
+        self._owners: Sequence[Hashable] = ()
+        self._lengths: Sequence[int] = ()
+        self._most_pages = 1  # of any row so far
 
-    def __contains__(self, prompt: int) -> bool:
-        return prompt in self._lengths
-
-    def arrange(self, prompt_of_row: Sequence[int], new: Mapping[int, Layers]) -> None:
-        """Hold just the prompts that rows still read. `new` has those not held so far."""
-        prompts = list(dict.fromkeys(prompt_of_row))
-        if set(prompts) != set(self._lengths):
-            self._stack({p: new[p] if p in new else self._branch(p) for p in prompts})
-        self._prompt_of_row = prompt_of_row
-        if not self.layers:
-            return
-        # Rows are seated in a [prompts, seats] grid; the seats left over repeat row 0.
-        key = self.layers[0][0]
-        self._seats = max(Counter(prompt_of_row).values())
-        next_seat = {prompt: n * self._seats for n, prompt in enumerate(self._lengths)}
-        seat_of_row, row_of_seat = [], [0] * (len(prompts) * self._seats)
-        for row, prompt in enumerate(prompt_of_row):
-            seat_of_row.append(next_seat[prompt])
-            row_of_seat[next_seat[prompt]] = row
-            next_seat[prompt] += 1
-        self._is_seated = row_of_seat == list(range(len(prompt_of_row)))
-        self._seat_of_row = torch.tensor(seat_of_row, device=key.device)
-        self._row_of_seat = torch.tensor(row_of_seat, device=key.device)
-        lengths = list(self._lengths.values())
-        is_even = min(lengths) == max(lengths)
-        on_device = torch.tensor(lengths, device=key.device)
-        self._mask = None if is_even else _mask(on_device, max(lengths), key)
-
-    def attend(self, layer: int, query: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        if self._is_seated:
-            return _attend_together(query, *self.layers[layer], scale, self._mask)
-        seated = query.index_select(0, self._row_of_seat)
-        found = _attend_together(seated, *self.layers[layer], scale, self._mask)
-        return found[0].index_select(0, self._seat_of_row), found[1].index_select(
-            0, self._seat_of_row
-        )
-
-    def spans(self, source: int) -> Iterator[Span]:
-        """One for each run of rows that read the same prompt."""
-        end, order = 0, list(self._lengths)
-        for prompt, rows in groupby(self._prompt_of_row):
-            first, end = end, end + len(list(rows))
-            yield Span(source, order.index(prompt), 0, self._lengths[prompt], first, end)
-
-    def _branch(self, prompt: int) -> Layers:
-        row, length = list(self._lengths).index(prompt), self._lengths[prompt]
-        place = slice(row, row + 1), slice(None), slice(length)
-        return [(key[place], value[place]) for key, value in self.layers if length]
-
-    def _stack(self, branches: dict[int, Layers]) -> None:
-        self._lengths = {
-            p: layers[0][0].shape[2] if layers else 0 for p, layers in branches.items()
+    def seat(
+        self, owners: Sequence[Hashable], lengths: Sequence[int], seats: int, rows: int
+    ) -> dict[str, np.ndarray]:
+        """The tables for rows that read so many tokens of these owners. Up to `seats` have one
+        owner. Rows are added up to `rows`, each a copy of the first, so none needs a mask."""
+        pool, added = self.pool, rows - len(owners)
+        self._owners = [*owners, *[owners[0]] * added]
+        self._lengths = [*lengths, *[lengths[0]] * added]
+        self._most_pages = max(self._most_pages, *map(len, pool.pages.values()))
+        readers = np.zeros(pool.size * seats, np.int64)  # by page and seat: a row
+        page_lengths = np.zeros(pool.size, np.int64)  # from the page's first token on
+        results = np.zeros((rows, power_of_two(self._most_pages)), np.int64)  # a row's `readers`
+        taken = Counter[Hashable]()
+        for row, (owner, length) in enumerate(zip(owners, lengths, strict=True)):
+            for number, page in enumerate(pool.pages[owner]):
+                results[row, number] = place = page * seats + taken[owner]
+                readers[place], page_lengths[page] = row, length - number * pool.page_tokens
+            taken[owner] += 1
+        results[len(owners) :] = results[0]
+        starts = np.arange(results.shape[1]) * pool.page_tokens
+        tables = {
+            "readers": readers,
+            "page_lengths": page_lengths,
+            "results": results,
+            "result_lengths": np.array(self._lengths, np.int64)[:, None] - starts,
         }
-        longest = max(branches.values(), key=lambda layers: layers[0][0].shape[2] if layers else 0)
-        self.layers = [
-            (key.new_zeros(len(branches), *key.shape[1:]), v.new_zeros(len(branches), *v.shape[1:]))
-            for key, v in longest
-        ]
-        for row, layers in enumerate(branches.values()):
-            for (keys, values), (key, value) in zip(self.layers, layers, strict=False):
-                keys[row, :, : key.shape[2]], values[row, :, : key.shape[2]] = key[0], value[0]
+        return {f"{self.name}.{name}": table for name, table in tables.items()}
+
+    def spans(self, source: int, added: int) -> Iterator[Span]:
+        """The same for the C kernel: one for each page and each run of rows that read it."""
+        end, size = 0, self.pool.page_tokens
+        for (owner, length), rows in groupby(zip(self._owners, self._lengths, strict=True)):
+            first, end = end, end + len(list(rows))
+            for start, page in zip(
+                range(0, length + added, size), self.pool.pages[owner], strict=False
+            ):
+                yield Span(source, page, 0, min(size, length + added - start), first, end)
 
 
-class Leaves:
-    """Each row's own tokens. The rows in use are always the first ones."""
+class KVCache:
+    def __init__(
+        self, drafts: Sequence[Draft], root_tokens: int, shapes: DecodeShapes, plan: ExecutionPlan
+    ) -> None:
+        """All of `drafts` begin with the same `root_tokens`. A prompt's last token is not held
+        with it: it is the first that each of its completions reads."""
+        self.root_tokens, self._shapes, flash = root_tokens, shapes, plan.flash_decoding
+        self.shared_tokens = root_tokens if root_tokens > _SHORT_ROOT else 0  # read from the root
+        longest = max(map(self._own_tokens, drafts))
+        self.root = Region("root", PagePool(bucket(root_tokens), flash))
+        self.root.pool.hold({ROOT: root_tokens})
+        self.prompts = Region("prompts", PagePool(shapes.page_tokens(longest), flash))
+        page_tokens = shapes.page_tokens(len(drafts[0].uniforms))
+        self.completions = Region("completions", PagePool(page_tokens, flash, shapes.padded(1)))
+        self._group_size = max(Counter(draft.request_number for draft in drafts).values())
+        self._rows = 0
 
-    def __init__(self, rows: int, max_tokens: int) -> None:
-        self._layers: Layers = []
-        self._rows, self._max_tokens = rows, max_tokens
+    def hold(self, drafts: Sequence[Draft], tokens: int) -> list[int]:
+        """Keep only what these read, with room for so many more tokens each. Returns the requests
+        whose prompts are new, and must be prefilled."""
+        # A new size costs a new graph, so pools shrink only when the rows do, which also does.
+        rows = self._shapes.padded(len(drafts))
+        may_shrink, self._rows = rows < self._rows, rows
+        prompts: dict[Hashable, int] = {d.request_number: self._own_tokens(d) for d in drafts}
+        held = self.prompts.pool.pages
+        new = list(dict.fromkeys(d.request_number for d in drafts if d.request_number not in held))
+        self.prompts.pool.hold(prompts, may_shrink)
+        self.completions.pool.hold({draft: len(draft.ids) + tokens for draft in drafts}, may_shrink)
+        return new
 
-    def move(self, sources: list[int], targets: list[int], tokens: int) -> None:
-        for pair in self._layers if sources else ():
-            for held in pair:
-                held[targets, :, :tokens] = held[sources, :, :tokens]
+    @property
+    def regions(self) -> list[Region]:
+        """Those that a step reads."""
+        prompts = [self.prompts] * bool(self.prompts.pool.layers)
+        return [self.completions, *prompts, *[self.root] * bool(self.shared_tokens)]
 
-    def begin_burst(self, lengths: list[int], device: torch.device) -> None:
-        """`lengths` counts the tokens that each row holds."""
-        self._lengths, self._written = lengths, 0  # the latter counts the burst's tokens
-        self._longest, self._is_even = max(lengths), min(lengths) == max(lengths)
-        self._rows_in_use = torch.arange(len(lengths), device=device)
-        self._places = torch.tensor(lengths, device=device) - 1  # of each row's newest token
+    def tables(self, drafts: Sequence[Draft]) -> dict[str, np.ndarray]:
+        """All that a burst needs on the device. If their shapes are the last burst's, so are the
+        cache's tensors."""
+        rows, count = self._rows, len(drafts)
+        tables = self.completions.seat(drafts, [len(draft.ids) for draft in drafts], 1, rows)
+        if self.prompts in self.regions:
+            owners, lengths = [d.request_number for d in drafts], [*map(self._own_tokens, drafts)]
+            tables |= self.prompts.seat(owners, lengths, min(self._group_size, rows), rows)
+        if self.root in self.regions:
+            tables |= self.root.seat([ROOT] * count, [self.root_tokens] * count, rows, rows)
+        return tables
 
-    def begin_token(self) -> None:
-        self._longest, self._places = self._longest + 1, self._places + 1
-        self._written += 1
-        self._mask: Tensor | None = None
+    def _own_tokens(self, draft: Draft) -> int:
+        return len(draft.prompt_ids) - 1 - self.shared_tokens
 
-    def write(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Add each row's newest token. Returns all that the layer holds, unused room included."""
-        layer_held = self._with_room(layer, key, value)
-        for held, new in zip(layer_held, (key, value), strict=True):
-            if self._is_even:
-                held[: len(new), :, self._longest - 1 : self._longest] = new
-            else:  # `scatter_` would copy all of a bf16 `held` to fp32 and back
-                held[self._rows_in_use, :, self._places] = new[:, :, 0]
-        return layer_held
 
-    def attend(self, layer: int, query: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        key, value = (held[: len(query), :, : self._longest] for held in self._layers[layer])
-        if self._mask is None and not self._is_even:
-            self._mask = _mask(self._places + 1, self._longest, key)
-        return kernels.attend(query, key, value, scale, mask=self._mask)
+class _Reading(NamedTuple):
+    """What every layer of a step needs to read one region."""
 
-    def spans(self, source: int) -> Iterator[Span]:
-        for row, length in enumerate(self._lengths):
-            yield Span(source, row, 0, length + self._written, row, row + 1)
-
-    def _with_room(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if layer == len(self._layers):
-            shape = self._rows, key.shape[1], 0
-            self._layers.append(
-                (key.new_zeros(*shape, key.shape[3]), value.new_zeros(*shape, value.shape[3]))
-            )
-        keys, values = self._layers[layer]
-        if (held := keys.shape[2]) < self._longest:
-            more = (0, 0, 0, min(max(2 * held, _FIRST_LEAF_TOKENS), self._max_tokens) - held)
-            self._layers[layer] = pad(keys, more), pad(values, more)
-        return self._layers[layer]
+    pool: PagePool
+    pages: Pages
+    readers: Tensor  # [pages * seats]
+    results: Tensor  # [rows * most pages]
 
 
 class DecodeLayout:
     """Forward passes of one new token per row. Layers are told apart by the order of calls."""
 
-    def __init__(self, root: Layers, branches: Branches, leaves: Leaves) -> None:
-        self._root, self._branches, self._leaves = root, branches, leaves
-        self._layer = 0
-        self._spans: Spans | None = None  # of the pass at hand
+    def __init__(self, cache: KVCache, plan: ExecutionPlan) -> None:
+        self._cache, self._plan = cache, plan
 
-    def rewind(self) -> None:
-        """Before each pass. One that is made twice writes the same keys to the same places."""
-        self._layer, self._spans = 0, None
+    def begin(self, tables: Mapping[str, Tensor], step: Tensor) -> None:
+        """Before each pass. step: [1], counting from the start of the burst. A pass that is made
+        twice writes the same keys to the same places."""
+        self._tables, self._step, self._layer = tables, step, 0
+        self._spans: Spans | None = None
+        self._readings: list[_Reading] = []
+        size = self._cache.completions.pool.page_tokens
+        held = tables["completions.result_lengths"][:, :1] + step  # [rows, 1]
+        pages = tables["completions.results"].gather(1, held // size)
+        self._places = torch.cat([pages, held % size], 1).T
 
     @one_call
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         # query: [rows, heads, 1, width]
-        layer, self._layer = self._layer, self._layer + 1
-        leaves = self._leaves.write(layer, key, value)
-        library = attention_library(query, value)
-        if not library:
-            return self._attend_in_parts(layer, query, key.shape[1], scale)
-        self._spans = self._spans or Spans(self._all_spans(len(query)))
-        sources = [leaves, *(each[layer] for each in (self._branches.layers, self._root) if each)]
-        output, _ = self._spans.attend(library, query.transpose(0, 2), sources, scale)
-        return output.transpose(0, 2)
+        layer, self._layer, cache = self._layer, self._layer + 1, self._cache
+        cache.completions.pool.write(layer, self._places, key[:, :, 0], value[:, :, 0])
+        library = self._plan.library(query)
+        if not library or not native.takes(query, value):
+            output = self._attend_by_page(layer, folded(query[:, :, 0], key.shape[1]), scale)
+            return unfolded(output.to(query.dtype))[:, :, None]
+        self._spans = self._spans or Spans(self._all_spans())
+        sources = [region.pool.layers[layer] for region in cache.regions]
+        return self._spans.attend(library, query.transpose(0, 2), sources, scale)[0].transpose(0, 2)
 
-    def _all_spans(self, rows: int) -> Iterator[Span]:
-        yield from self._leaves.spans(0)
-        if self._branches.layers:
-            yield from self._branches.spans(1)
-        if self._root:
-            yield Span(1 + bool(self._branches.layers), 0, 0, self._root[0][0].shape[2], 0, rows)
+    def _all_spans(self) -> Iterator[Span]:
+        for source, region in enumerate(self._cache.regions):
+            grows = region is self._cache.completions
+            yield from region.spans(source, int(self._step) + 1 if grows else 0)
 
-    def _attend_in_parts(self, layer: int, query: Tensor, key_heads: int, scale: float) -> Tensor:
-        rows, heads, _, width = query.shape
-        query = query.reshape(rows, key_heads, -1, width)  # [rows, key heads, sharers, width]
-        parts = [self._leaves.attend(layer, query, scale)]
-        if self._branches.layers:
-            parts.append(self._branches.attend(layer, query, scale))
-        if self._root:
-            parts.append(_attend_together(query, *self._root[layer], scale, None))
-        return kernels.merged_output(parts).to(query.dtype).reshape(rows, heads, 1, -1)
+    def _attend_by_page(self, layer: int, query: Tensor, scale: float) -> Tensor:
+        if not self._readings:
+            self._prepare()
+        outputs, sums = [], []  # each [rows, most pages, sharers, key heads, ...]
+        for pool, pages, readers, results in self._readings:
+            output, total = pages.attend(query.index_select(0, readers), *pool.layers[layer], scale)
+            outputs.append(output.index_select(0, results).unflatten(0, (len(query), -1)))
+            sums.append(total.index_select(0, results).unflatten(0, (len(query), -1)))
+        shares = torch.cat(sums, 1).masked_fill_(self._empty, -torch.inf).softmax(1)
+        return (shares[..., None] * torch.cat(outputs, 1)).sum(1)
 
-
-def _attend_together(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Runs of rows share a row of `key`, and read it together. Nothing is copied."""
-    rows, key_heads, sharers, width = query.shape
-    # -> [rows of key, heads, rows in a run, width]
-    together = query.reshape(key.shape[0], -1, key_heads * sharers, width).transpose(1, 2)
-    output, logsumexp = kernels.attend(together, key, value, scale, mask=mask)
-    return (
-        output.transpose(1, 2).reshape(rows, key_heads, sharers, -1),
-        logsumexp.transpose(1, 2).reshape(rows, key_heads, sharers),
-    )
-
-
-def _mask(lengths: Tensor, longest: int, like: Tensor) -> Tensor:
-    """[rows, 1, 1, longest]. Finite, so a row with no keys gets no weight instead of NaN."""
-    beyond = torch.arange(longest, device=like.device) >= lengths[:, None]
-    return (beyond * (torch.finfo(like.dtype).min / 2)).to(like.dtype)[:, None, None]
+    def _prepare(self) -> None:
+        empty = []
+        for region in self._cache.regions:
+            names = "readers", "page_lengths", "results", "result_lengths"
+            readers, lengths, results, left = (self._tables[f"{region.name}.{n}"] for n in names)
+            if region is self._cache.completions:
+                lengths, left = lengths + self._step + 1, left + self._step + 1
+            size = region.pool.page_tokens
+            pages = Pages(lengths.clamp(0, size), size, self._plan.flash_decoding)
+            self._readings.append(_Reading(region.pool, pages, readers, results.flatten()))
+            empty.append(left <= 0)
+        self._empty = torch.cat(empty, 1)[:, :, None, None]  # [rows, pages of all regions, 1, 1]

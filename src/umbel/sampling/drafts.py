@@ -1,7 +1,7 @@
 """Completions while they are being written: their tokens so far, and when they end."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -13,9 +13,12 @@ from torch import Tensor
 from umbel.config.schema import SamplingConfig
 from umbel.errors import TrainingError
 from umbel.groups import Completion, Ending, Group
+from umbel.model.buckets import power_of_two
+from umbel.native.library import Library
 from umbel.randomness import keyed
 from umbel.sampling.choosing import choose_tokens
 from umbel.sampling.engine import Request
+from umbel.transfers import upload
 
 
 class Draft:
@@ -37,38 +40,23 @@ class Draft:
         return self.ids[-1] if self.ids else self.prompt_ids[-1]
 
 
-class Burst:
-    """The next few tokens of some drafts. They stay on the device until all are chosen, since
-    asking a GPU for each one would leave it idle while Python prepares the next."""
-
-    def __init__(
-        self, drafts: Sequence[Draft], length: int, settings: SamplingConfig, device: torch.device
-    ) -> None:
-        self.drafts, self.length, self._settings = drafts, length, settings
-        self.last_ids = torch.tensor([draft.last_id for draft in drafts], device=device)
-        uniforms = np.stack([d.uniforms[len(d.ids) : len(d.ids) + length] for d in drafts], 1)
-        self._uniforms = torch.tensor(
-            uniforms, dtype=torch.float32, device=device
-        )  # [length, rows]
-        self._seen_mask: Tensor | None = None
-        self._chosen: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def choose(self, logits: Tensor) -> None:
-        """logits: [drafts, vocabulary]"""
-        if self._seen_mask is not None:
-            self._seen_mask.scatter_(1, self.last_ids[:, None], True)
-        elif "repetition_penalty" in self._settings.filters:
-            seen = [(n, i) for n, d in enumerate(self.drafts) for i in {*d.prompt_ids, *d.ids}]
-            self._seen_mask = torch.zeros_like(logits, dtype=torch.bool)
-            self._seen_mask[tuple(torch.tensor(seen, device=logits.device).T)] = True
-        uniforms = self._uniforms[len(self._chosen)]
-        self._chosen.append(choose_tokens(logits, uniforms, self._seen_mask, self._settings))
-        self.last_ids = self._chosen[-1][0]
-
-    def by_row(self) -> Iterator[Iterator[tuple[int, float, float]]]:
-        """Each token's id, log-prob and entropy."""
-        kinds = (torch.stack(kind, 1).tolist() for kind in zip(*self._chosen, strict=True))
-        return (zip(*row, strict=True) for row in zip(*kinds, strict=True))
+def choice_inputs(
+    drafts: Sequence[Draft], tokens: int, settings: SamplingConfig
+) -> dict[str, np.ndarray]:
+    """What choosing their next tokens takes besides logits: `uniforms`, [tokens, drafts], and for a
+    repetition penalty `seen_ids`, [drafts, many], whose first columns are room for those tokens."""
+    uniforms = np.zeros((tokens, len(drafts)), np.float32)
+    for row, draft in enumerate(drafts):
+        coming = draft.uniforms[len(draft.ids) :][:tokens]
+        uniforms[: len(coming), row] = coming
+    if "repetition_penalty" not in settings.filters:
+        return {"uniforms": uniforms}
+    longest = max(len(draft.prompt_ids) for draft in drafts) + settings.max_tokens
+    seen_ids = np.empty((len(drafts), power_of_two(tokens + longest)), np.int64)
+    for seen, draft in zip(seen_ids, drafts, strict=True):
+        ids = [*draft.prompt_ids, *draft.ids]
+        seen[: -len(ids)], seen[-len(ids) :] = ids[0], ids
+    return {"uniforms": uniforms, "seen_ids": seen_ids}
 
 
 class Drafts:
@@ -91,26 +79,26 @@ class Drafts:
         # A token holds at least a byte; one more keeps the space that a first token may lose.
         self._stop_tokens = max((len(stop.encode()) + 1 for stop in settings.stop), default=0)
 
-    def advance(self, drafts: Sequence[Draft], logits: Tensor) -> None:
+    def advance(self, drafts: Sequence[Draft], logits: Tensor, library: Library | None) -> None:
         """Add a token to each of `drafts`. logits: [drafts, vocabulary]."""
-        burst = self.burst(drafts, 1, logits.device)
-        burst.choose(logits)
-        self.take(burst)
+        arrays = choice_inputs(drafts, 1, self._settings)
+        inputs = {name: upload(array, logits.device) for name, array in arrays.items()}
+        token_ids, *more = choose_tokens(
+            logits, inputs["uniforms"][0], inputs.get("seen_ids"), self._settings, library
+        )
+        self.take(drafts, torch.stack([token_ids.float(), *more], 1)[:, None])
 
-    def burst(self, drafts: Sequence[Draft], most: int, device: torch.device) -> Burst:
-        room = self._settings.max_tokens - max(len(draft.ids) for draft in drafts)
-        return Burst(drafts, min(most, room), self._settings, device)
-
-    def take(self, burst: Burst) -> None:
-        """Add its tokens to the drafts. What a row wrote after its end is dropped."""
-        for draft, tokens in zip(burst.drafts, burst.by_row(), strict=True):
+    def take(self, drafts: Sequence[Draft], chosen: Tensor) -> None:
+        """chosen: [drafts, tokens, 3], each token's id, log-prob and entropy. What a row wrote
+        after its end is dropped."""
+        for draft, tokens in zip(drafts, chosen.tolist(), strict=True):
             for token_id, logprob, entropy in tokens:
                 if math.isnan(logprob):
                     raise TrainingError(
                         "The model's logits are not numbers. If it has been training, lower "
                         "optimizer.learning_rate; if it runs in float16, use bfloat16 or float32."
                     )
-                draft.ids.append(token_id)
+                draft.ids.append(int(token_id))
                 draft.logprobs.append(logprob)
                 draft.entropies.append(entropy)
                 draft.ending = self._ending(draft.ids)

@@ -12,14 +12,16 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from umbel.config.schema import SamplingConfig
 from umbel.groups import Group
 from umbel.model.limits import rope_limit
+from umbel.model.plan import ExecutionPlan
 from umbel.sampling.drafts import Draft, Drafts
 from umbel.sampling.engine import Request
 
 
 class PlainEngine:
-    def __init__(self, model: Any, tokenizer: Any, end_ids: Collection[int], rows: int) -> None:
-        # False for a model that padding disturbs: then only prompts of one length share a batch.
-        self.pads = True
+    def __init__(
+        self, model: Any, tokenizer: Any, end_ids: Collection[int], rows: int, plan: ExecutionPlan
+    ) -> None:
+        self._plan = plan
         self._model, self._tokenizer, self._end_ids, self._rows = model, tokenizer, end_ids, rows
 
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
@@ -28,7 +30,11 @@ class PlainEngine:
 
         def batch_of(draft: Draft) -> int:  # past a RoPE threshold, one row changes all the others
             length = len(draft.prompt_ids)
-            return 0 if self.pads and length + settings.max_tokens <= threshold else length
+            return (
+                0
+                if self._plan.pads_prompts and length + settings.max_tokens <= threshold
+                else length
+            )
 
         by_length = sorted(drafts.all, key=lambda draft: len(draft.prompt_ids))
         for _, alike in groupby(by_length, key=batch_of):
@@ -42,7 +48,9 @@ class PlainEngine:
             """Scores that leave `generate`'s greedy choice only the token that was drawn."""
             live = [row for row, draft in enumerate(rows) if draft.ending is None]
             if live:
-                drafts.advance([rows[row] for row in live], logits[live])
+                drafts.advance(
+                    [rows[row] for row in live], logits[live], self._plan.library(logits)
+                )
             chosen = torch.tensor([[draft.last_id] for draft in rows], device=logits.device)
             return torch.zeros_like(logits).scatter(1, chosen, 1.0)
 

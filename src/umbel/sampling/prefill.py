@@ -1,59 +1,88 @@
-"""Compute prompts' keys and values once."""
+"""Compute prompts' keys and values once, into the KV cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from umbel.model import kernels
 from umbel.model.packing import Ids
+from umbel.model.paged import Pages, folded, unfolded
 from umbel.model.policy import Policy
-from umbel.model.tree import Segment, Tree
-from umbel.native.attention import Span, Spans, attention_library
-
-# Per attention call of the model, in order: keys and values, each [rows, key heads, tokens, width].
-# Empty where there are no tokens.
-Layers = list[tuple[Tensor, Tensor]]
-
-
-def prefill(policy: Policy, sequences: Sequence[Ids], root: Layers) -> list[Layers]:
-    """The keys and values of `sequences`, each of which follows the tokens held in `root`."""
-    bounds = list(pairwise(accumulate(map(len, sequences), initial=0)))
-    keeper = _Keeper(Tree([Segment(start, end, end) for start, end in bounds]), root)
-    offset = root[0][0].shape[2] if root else 0
-    ids = [token_id for sequence in sequences for token_id in sequence]
-    positions = [offset + n for sequence in sequences for n in range(len(sequence))]
-    if ids:
-        inputs = torch.tensor([[ids], [positions]], device=policy.model.device)
-        policy.hidden_states({"input_ids": inputs[0], "position_ids": inputs[1]}, keeper)
-    return [
-        [(k[:, :, start:end], v[:, :, start:end]) for k, v in keeper.layers if end > start]
-        for start, end in bounds
-    ]
+from umbel.model.tree import Segment, Tree, bucketed_tokens
+from umbel.native import attention as native
+from umbel.native.attention import Span, Spans
+from umbel.sampling.cache import ROOT, KVCache
+from umbel.transfers import upload
 
 
-def joined(first: Layers, second: Layers) -> Layers:
-    if not first or not second:
-        return first or second
-    return [
-        (torch.cat([key, more_key], 2), torch.cat([value, more_value], 2))
-        for (key, value), (more_key, more_value) in zip(first, second, strict=True)
-    ]
+def prefill(policy: Policy, cache: KVCache, sequences: Mapping[int, Ids]) -> None:
+    """`sequences` are the root alone, or else by request what follows the root."""
+    is_root = ROOT in sequences
+    before = 0 if is_root else cache.root_tokens
+    if before > cache.shared_tokens:
+        _copy_root(policy, cache, list(sequences))
+    ids = [token_id for sequence in sequences.values() for token_id in sequence]
+    if not ids:
+        return
+    positions = [before + n for sequence in sequences.values() for n in range(len(sequence))]
+    pool, start = (
+        (cache.root.pool, 0) if is_root else (cache.prompts.pool, before - cache.shared_tokens)
+    )
+    places = [pool.places(owner, start, start + len(each)) for owner, each in sequences.items()]
+    table = _on_device(policy, np.vstack([ids, positions, range(len(ids)), np.hstack(places)]))
+    bounds = pairwise(accumulate(map(len, sequences.values()), initial=0))
+    tree = Tree([Segment(first, end, end) for first, end in bounds], policy.plan)
+
+    def write(layer: int, key: Tensor, value: Tensor) -> None:
+        pool.write(layer, table[3:], *(t[0].transpose(0, 1)[table[2]] for t in (key, value)))
+
+    layout = _PrefillLayout(policy, cache, tree, before, write)
+    policy.hidden_states({"input_ids": table[:1], "position_ids": table[1:2]}, layout)
 
 
-class _Keeper:
-    def __init__(self, tree: Tree, root: Layers) -> None:
-        self.layers: Layers = []
-        self._tree, self._root = tree, root
+def _copy_root(policy: Policy, cache: KVCache, requests: list[int]) -> None:
+    pool, count = cache.prompts.pool, cache.root_tokens
+    places = np.hstack([pool.places(number, 0, count) for number in requests])
+    table = _on_device(policy, np.vstack([np.tile(np.arange(count), len(requests)), places]))
+    for layer, held in enumerate(cache.root.pool.layers):
+        pool.write(layer, table[1:], *(each[0].transpose(0, 1)[table[0]] for each in held))
+
+
+def _on_device(policy: Policy, table: np.ndarray) -> Tensor:
+    """table: [..., tokens]. Padding repeats the last token, and writes its keys again."""
+    if policy.plan.bucketed_updates:
+        count = table.shape[1]
+        table = np.pad(table, [(0, 0), (0, bucketed_tokens(count) - count)], "edge")
+    return upload(table, policy.model.device, torch.long)
+
+
+class _PrefillLayout:
+    def __init__(
+        self,
+        policy: Policy,
+        cache: KVCache,
+        tree: Tree,
+        root_tokens: int,
+        write: Callable[[int, Tensor, Tensor], None],
+    ) -> None:
+        self._plan, self._tree, self._write = policy.plan, tree, write
+        self._root, self._root_tokens, self._layer = cache.root.pool, root_tokens, 0
+        lengths = upload([root_tokens], policy.model.device)
+        self._pages = Pages(lengths, self._root.page_tokens, self._plan.flash_decoding)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        root = self._root[len(self.layers) :][:1]
-        self.layers.append((key.contiguous(), value.contiguous()))
-        if library := attention_library(query, value):
-            before = [Span(1, 0, 0, keys.shape[2], 0, query.shape[2]) for keys, _ in root]
-            spans = Spans(before + self._tree.spans)
-            return spans.attend(library, query, [self.layers[-1], *root], scale)[0]
-        parts = [self._tree.attend_with_logsumexp(query, key, value, scale)]
-        parts += [kernels.attend(query, *pair, scale) for pair in root]
-        return kernels.merged_output(parts).to(query.dtype)
+        layer, self._layer = self._layer, self._layer + 1
+        self._write(layer, key, value)
+        if not self._root_tokens:
+            return self._tree.attend(query, key, value, scale)
+        root = self._root.layers[layer]
+        if (library := self._plan.library(query)) and native.takes(query, value):
+            spans = Spans([Span(1, 0, 0, self._root_tokens, 0, query.shape[2]), *self._tree.spans])
+            return spans.attend(library, query, [(key, value), root], scale)[0]
+        found = self._pages.attend(folded(query[0].transpose(0, 1), key.shape[1]), *root, scale)
+        output, logsumexp = (unfolded(each).transpose(0, 1)[None] for each in found)
+        own = self._tree.attend_with_logsumexp(query, key, value, scale)
+        return kernels.merged_output(own, (output, logsumexp)).to(query.dtype)

@@ -1,14 +1,27 @@
-"""Engines made of other engines: by a prompt's length, and by the memory there is."""
+"""The engine that a plan gives, made of others: by a prompt's length, and by what has failed."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
 
 from umbel.config.schema import SamplingConfig
-from umbel.errors import TrainingError
+from umbel.config.training import MemoryConfig
+from umbel.errors import OutOfMemory
 from umbel.groups import Group
-from umbel.model.hardware import is_out_of_memory, release_memory
+from umbel.model.loading import end_token_ids
+from umbel.model.memory import is_out_of_memory, release_memory
 from umbel.model.policy import Policy
 from umbel.model.replay import WITHOUT_REPLAY
+from umbel.sampling.builtin import BuiltinEngine
 from umbel.sampling.engine import Engine, Request
+from umbel.sampling.graphs import CaptureError
+from umbel.sampling.plain import PlainEngine
+from umbel.sampling.shapes import DecodeShapes
+
+
+def sampling_rows(memory: MemoryConfig, device: torch.device) -> int:
+    return memory.sampling_rows or (64 if device.type == "cpu" else 128)
 
 
 class ByLength:
@@ -27,30 +40,57 @@ class ByLength:
         return [groups[n] for n in range(len(requests))]
 
 
-class Shrinking:
-    """Samples again whenever memory runs out: unrecorded, and then with half as many rows."""
+class LocalEngine:
+    """Samples from the policy's own model. If a capture fails it starts again, eagerly. If memory
+    runs out it does so unrecorded, and then with half as many rows."""
 
     def __init__(
-        self, make: Callable[[int], Engine], rows: int, policy: Policy, warn: Callable[[str], None]
+        self,
+        policy: Policy,
+        tokenizer: Any,
+        sampling: SamplingConfig,
+        memory: MemoryConfig,
+        warn: Callable[[str], None],
     ) -> None:
-        self._make, self._rows, self._policy, self._warn = make, rows, policy, warn
+        self._policy, self._tokenizer, self._warn = policy, tokenizer, warn
+        self._end_ids = end_token_ids(policy.model, tokenizer, sampling.end_of_turn)
+        self._is_plain = sampling.engine == "plain" or not policy.plan.shared_prompts
+        self._rows, self._eager = sampling_rows(memory, policy.model.device), False
 
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
         while True:
             try:
-                return self._make(self._rows).sample(requests, settings)
+                return self._engine().sample(requests, settings)
+            except CaptureError as error:
+                self._eager = True
+                self._warn(f"Going on without CUDA graphs, as {error}.")
+                continue
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
-            was_recording = requests[0].trains and self._policy.stop_recording()
-            release_memory()
-            if was_recording:
-                self._warn(f"Out of memory. {WITHOUT_REPLAY}.")
-                continue
-            self._rows = min(self._rows, sum(request.count for request in requests)) // 2
-            if not self._rows:
-                raise TrainingError(
-                    "Out of memory, even sampling one completion at a time. Lower "
-                    "sampling.max_tokens or data.max_prompt_tokens, or use a smaller model."
-                )
-            self._warn(f"Out of memory. Going on sampling {self._rows} completions at a time.")
+            self._shrink(requests)  # out here, where the traceback no longer holds the cache
+
+    def _engine(self) -> Engine:
+        policy, common = self._policy, (self._tokenizer, self._end_ids)
+        plain = PlainEngine(policy.model, *common, self._rows, policy.plan)
+        if self._is_plain:
+            return plain
+        shapes = DecodeShapes.on(policy.model.device, self._rows)
+        return ByLength(
+            BuiltinEngine(policy, *common, shapes, self._eager), policy.limit.tokens, plain
+        )
+
+    def _shrink(self, requests: Sequence[Request]) -> None:
+        was_recording = requests[0].trains and self._policy.stop_recording()
+        release_memory()
+        if was_recording:
+            self._warn(f"Out of memory. {WITHOUT_REPLAY}.")
+            return
+        rows = min(self._rows, sum(request.count for request in requests)) // 2
+        if not rows:
+            raise OutOfMemory(
+                "Out of memory, even sampling one completion at a time. Lower "
+                "sampling.max_tokens or data.max_prompt_tokens, or use a smaller model."
+            )
+        self._rows = rows
+        self._warn(f"Out of memory. Going on sampling {rows} completions at a time.")

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from umbel.model.packing import Ids
 from umbel.model.recording import SCRAP, Recording
+from umbel.sampling.cache import ROOT
 from umbel.sampling.drafts import Draft
-
-ROOT = -1  # in place of a request's number, for what all prompts share
 
 
 class Slots:

@@ -21,12 +21,16 @@ _ALGORITHMS = {
 }
 
 
-def make_algorithm(config: OptimizerConfig, masters: list[Tensor]) -> torch.optim.Optimizer:
+def make_algorithm(
+    config: OptimizerConfig, masters: list[Tensor], fused: bool
+) -> torch.optim.Optimizer:
     library, name, _ = _ALGORITHMS[config.name]
     module = torch if library == "torch" else import_extra(library, "optimizer.name")
     options: dict[str, Any] = {"betas": config.adam_betas} if config.is_adam else {}
-    if config.name == "adamw":
-        options["fused"] = masters[0].device.type in ("cpu", "cuda") or None
+    if config.name == "adamw" and fused:
+        options["fused"] = True
+    elif library == "torch":  # all tensors at once would take a further copy of them all
+        options["foreach"] = False
     groups = [
         {"params": [m for m in masters if m.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [m for m in masters if m.ndim <= 1], "weight_decay": 0.0},
@@ -39,7 +43,7 @@ def make_algorithm(config: OptimizerConfig, masters: list[Tensor]) -> torch.opti
 
 def check_algorithm(config: OptimizerConfig) -> None:
     """Raise now what making it for the real weights would raise."""
-    make_algorithm(config, [torch.zeros(1, 1)])
+    make_algorithm(config, [torch.zeros(1, 1)], fused=True)
 
 
 def state_bytes(config: OptimizerConfig) -> int:

@@ -10,8 +10,6 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
 # Where glibc's own adjustment of the two ends up, once a program has freed a large block.
 _MMAP_BYTES, _TRIM_BYTES = 2**25, 2**26
@@ -19,9 +17,9 @@ _USUAL_MMAP_MAX = 65536
 
 
 @contextmanager
-def memory_kept(device: torch.device) -> Iterator[None]:
+def memory_kept() -> Iterator[None]:
     tuned_by_user = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"} & os.environ.keys()
-    if device.type != "cpu" or not _has_glibc() or tuned_by_user:
+    if tuned_by_user:
         yield
         return
     libc = ctypes.CDLL(None)
@@ -36,9 +34,9 @@ def memory_kept(device: torch.device) -> Iterator[None]:
 
 
 def return_memory() -> None:
-    if _has_glibc():
+    if has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _has_glibc() -> bool:
+def has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"

@@ -18,6 +18,7 @@ from umbel.objective.batch import Batch, Place
 from umbel.objective.listwise import likelihood, listwise_loss
 from umbel.objective.loss import Tokens, policy_loss
 from umbel.training.sizing import Sizing
+from umbel.transfers import upload
 
 Logprobs = dict[Place, Tensor]  # each [tokens]
 
@@ -170,15 +171,18 @@ def _with_split_groups(packs: Sequence[Pack]) -> list[Pack]:
 
 def _tokens(batch: Batch, places: list[Place], policy_logprobs: Tensor, known: Known) -> Tokens:
     completions = [batch.groups[number].completions[index] for number, index in places]
-    tensor = policy_logprobs.new_tensor
-    owners = tensor([n for n, each in enumerate(completions) for _ in each.ids], dtype=torch.long)
+
+    def tensor(values: list[Any], dtype: torch.dtype = torch.float32) -> Tensor:
+        return upload(values, policy_logprobs.device, dtype)
+
+    owners = tensor([n for n, each in enumerate(completions) for _ in each.ids], torch.long)
     sampled = [logprob for each in completions for logprob in each.sampler_logprobs]
     return Tokens(
         policy_logprobs,
         old_logprobs=torch.cat([known.old[place] for place in places]),
         advantages=tensor([batch.advantages[number][index] for number, index in places])[owners],
         weights=tensor([batch.weights[place] for place in places])[owners],
-        trained_mask=tensor([m for each in completions for m in each.trained_mask]).bool(),
+        trained_mask=tensor([m for each in completions for m in each.trained_mask], torch.bool),
         owners=owners,
         reference_logprobs=(
             torch.cat([known.reference[place] for place in places]) if known.reference else None

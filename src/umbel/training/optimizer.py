@@ -30,7 +30,9 @@ class Optimizer:
         self.masters = dict(zip(weights.trained.values(), self.named.values(), strict=True))
         # The parameters whose masters are copies. A shard's master is the shard itself.
         self._copies = {p: m for p, m in self.masters.items() if m is not p and not weights.sharded}
-        self._algorithm = make_algorithm(config, list(self.masters.values()))
+        self._algorithm = make_algorithm(
+            config, list(self.masters.values()), weights.policy.plan.fused_optimizer
+        )
 
     @property
     def learning_rate(self) -> float:

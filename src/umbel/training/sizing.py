@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from umbel.config.training import MemoryConfig
 from umbel.distributed.replicas import Replicas
 from umbel.errors import TrainingError
-from umbel.model.hardware import free_bytes, is_out_of_memory, release_memory, total_bytes
+from umbel.model.memory import free_bytes, is_out_of_memory, release_memory, total_bytes
 from umbel.model.packing import Member, Pack
 from umbel.model.replay import WITHOUT_REPLAY, ReplayError
 

@@ -1,0 +1,78 @@
+"""The execution plan: which fast paths run. It is chosen once, at start-up, and never changes."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, NamedTuple, Self
+
+from torch import Tensor
+
+from umbel.native.library import Library, library_for
+
+
+class Omission(NamedTuple):
+    """Why a fast path does not run. An `unavailable` one is meant for this kind of run and device,
+    and an `irrelevant` one is not."""
+
+    path: str
+    kind: Literal["irrelevant", "unavailable", "switched off", "failed"]
+    reason: str
+
+
+@dataclass(frozen=True)
+class ExecutionPlan:
+    """With nothing set, it is the model's own forward pass on padded rows. The config's table
+    `execution` describes the paths."""
+
+    shared_prompts: bool = False  # tree attention and the built-in sampler: `model.fast_path`
+    chunked_head: bool = False
+    linear_head: bool = False
+    fused_norms: bool = False
+    fused_lora: bool = False
+    fused_optimizer: bool = False
+    skip_zero_advantage: bool = False
+    flash_attention: bool = False
+    flash_decoding: bool = False
+    cuda_graphs: bool = False
+    bucketed_updates: bool = False
+    c_kernels: bool = False
+    repacked_weights: bool = False
+    traced_decoding: bool = False
+    activation_reuse: bool = False
+    keep_memory: bool = False
+
+    reuse_bytes: float = 0  # the most that `activation_reuse` keeps
+    pads_prompts: bool = True  # whether the plain sampler may batch prompts of different lengths
+    omissions: tuple[Omission, ...] = ()
+
+    def library(self, tensor: Tensor) -> Library | None:
+        """The C kernels that take `tensor`, if they are to."""
+        return library_for(tensor) if self.c_kernels else None
+
+    def switched(self, on: bool, *paths: str) -> Self:
+        changes: dict[str, Any] = dict.fromkeys(paths, on)
+        return replace(self, **changes)
+
+    def without(self, omission: Omission) -> Self:
+        """Less that path, and those that build on it."""
+        plan = replace(self, omissions=(*self.omissions, omission)).switched(False, omission.path)
+        for path in _BUILDING_ON.get(omission.path, ()):
+            if getattr(plan, path):
+                plan = plan.without(Omission(path, "irrelevant", f"it needs {omission.path}"))
+        return plan
+
+    def omission(self, path: str) -> Omission | None:
+        return next((each for each in self.omissions if each.path == path), None)
+
+
+PATHS = tuple(field.name for field in fields(ExecutionPlan) if field.default is False)
+_BUILDING_ON = {
+    "shared_prompts": (
+        "flash_attention",
+        "flash_decoding",
+        "cuda_graphs",
+        "bucketed_updates",
+        "repacked_weights",
+        "traced_decoding",
+        "activation_reuse",
+    ),
+    "chunked_head": ("linear_head",),
+}

@@ -1,0 +1,101 @@
+"""The decode step: a forward pass and the choice of a token, on tensors that stay in place.
+
+Nothing in a step depends on a value that Python holds, and nothing waits for the device. So the
+step that a CUDA graph has captured serves at any lengths, until a shape changes.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from umbel.config.schema import SamplingConfig
+from umbel.model.forwards import is_hooked
+from umbel.model.policy import Policy
+from umbel.sampling.cache import DecodeLayout, KVCache
+from umbel.sampling.choosing import choose_tokens
+from umbel.sampling.drafts import Draft, choice_inputs
+from umbel.sampling.graphs import step_and_capture
+from umbel.sampling.shapes import DecodeShapes
+from umbel.sampling.tracing import Traced
+
+
+class Decoder:
+    """For one round of sampling, within which nothing changes the model."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        cache: KVCache,
+        settings: SamplingConfig,
+        shapes: DecodeShapes,
+        eager: bool,
+    ) -> None:
+        """`eager` runs the model's Python at every step, whatever the plan says."""
+        self._policy, self._cache, self._settings, self._shapes = policy, cache, settings, shapes
+        self._layout = DecodeLayout(cache, policy.plan)
+        eager = eager or is_hooked(policy.model)
+        self._captures = policy.plan.cuda_graphs and not eager
+        self._traced = None
+        if policy.plan.traced_decoding and not eager:
+            self._traced = Traced(shapes.steps_before_tracing)
+        self._replay: Callable[[], None] | None = None
+        self._tables: dict[str, Tensor] = {}
+
+    def decode(self, drafts: Sequence[Draft], tokens: int) -> Tensor:
+        """A burst of that many steps, with one look at the device. The cache must hold `drafts`.
+        Returns each token's id, log-prob and entropy: [drafts, tokens, 3]."""
+        rows, burst = self._shapes.padded(len(drafts)), self._shapes.burst_tokens
+        padded = [*drafts, *[drafts[0]] * (rows - len(drafts))]
+        tables = self._cache.tables(drafts) | choice_inputs(padded, burst, self._settings)
+        tables["token_ids"] = np.array([draft.last_id for draft in padded], np.int64)
+        positions = [len(draft.prompt_ids) + len(draft.ids) - 1 for draft in padded]
+        tables["positions"] = np.array(positions, np.int64)
+        tables["step"] = np.zeros(1, np.int64)
+        tables["chosen"] = np.zeros((burst, rows, 3), np.float32)  # ids are exact up to 2**24
+        self._upload(tables)
+        for _ in range(tokens):
+            if self._replay:
+                self._replay()
+            elif self._captures:
+                self._replay = step_and_capture(self._step, self._policy.model.device)
+            else:
+                self._step()
+        return self._tables["chosen"].cpu()[:tokens, : len(drafts)].transpose(0, 1)
+
+    def _upload(self, arrays: Mapping[str, np.ndarray]) -> None:
+        shapes = {name: array.shape for name, array in arrays.items()}
+        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if shapes == {name: table.shape for name, table in self._tables.items()}:
+            for name, tensor in tensors.items():
+                self._tables[name].copy_(tensor)
+        else:
+            self._replay, device = None, self._policy.model.device
+            self._tables = {name: tensor.to(device) for name, tensor in tensors.items()}
+
+    def _step(self) -> None:
+        tables = self._tables
+        step, seen_ids = tables["step"], tables.get("seen_ids")
+        inputs = tables["token_ids"][:, None], (tables["positions"] + step)[:, None]
+        self._begin()
+        logits = (
+            self._traced.run(self._logits, inputs, self._begin)
+            if self._traced
+            else self._logits(*inputs)
+        )
+        uniforms, library = tables["uniforms"][step][0], self._policy.plan.library(logits)
+        token_ids, *more = choose_tokens(logits, uniforms, seen_ids, self._settings, library)
+        tables["chosen"][step] = torch.stack([token_ids.float(), *more], 1)[None]
+        if seen_ids is not None:
+            seen_ids[:, step] = token_ids[:, None]
+        tables["token_ids"].copy_(token_ids)
+        step += 1
+
+    def _begin(self) -> None:
+        self._layout.begin(self._tables, self._tables["step"])
+
+    def _logits(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        """[rows, vocabulary] from two [rows, 1]."""
+        inputs = {"input_ids": input_ids, "position_ids": position_ids}
+        return self._policy.logits(inputs, self._layout)[:, 0]

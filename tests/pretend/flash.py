@@ -1,0 +1,90 @@
+"""Stand-ins for torch's flash operators, with the checks of its `flash_api.cpp`."""
+
+from itertools import pairwise
+
+import torch
+
+
+def require(condition, message):
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _check(capability, tensors, bounds, longest, dropout):
+    query, key, value = tensors[:3]
+    require(capability[0] >= 8, "FlashAttention only supports Ampere GPUs or newer")
+    require(query.dtype in (torch.float16, torch.bfloat16), "only fp16 and bf16 are supported")
+    require(all(each.dtype == query.dtype for each in tensors), "the dtypes differ")
+    require(all(each.ndim == 3 and each.stride(-1) == 1 for each in tensors), "a strided width")
+    require(key.shape == value.shape and key.shape[2] == query.shape[2], "the widths differ")
+    require(query.shape[2] % 8 == 0 and query.shape[2] <= 256, "an unsupported head dimension")
+    require(query.shape[1] % key.shape[1] == 0, "key heads must divide query heads")
+    require(all(b.dtype == torch.int32 and b.is_contiguous() for b in bounds), "bounds not int32")
+    require(bounds[0].shape == bounds[1].shape and len(bounds[0]) > 1, "the batch sizes differ")
+    require(not dropout, "this stand-in has no dropout")
+    # The real kernel checks none of these. It reads out of bounds, or leaves rows unwritten.
+    for each, tensor, most in zip(bounds, (query, key), longest, strict=True):
+        require(each[0] == 0 and each[-1] == len(tensor), "the bounds do not span the tensor")
+        require(each.diff().min() >= 0 and each.diff().max() <= most, "a run is over its maximum")
+
+
+def _runs(bounds, used_keys):
+    queries, keys = (list(pairwise(each.tolist())) for each in bounds)
+    if used_keys is not None:
+        require(used_keys.dtype == torch.int32, "seqused_k must have dtype int32")
+        require(used_keys.is_contiguous() and used_keys.shape == (len(keys),), "seqused_k's shape")
+        counts = used_keys.tolist()
+        require(all(0 <= n <= b - a for n, (a, b) in zip(counts, keys, strict=True)), "seqused_k")
+        keys = [(start, start + count) for (start, _), count in zip(keys, counts, strict=True)]
+    return [(slice(*q), slice(*k)) for q, k in zip(queries, keys, strict=True)]
+
+
+def _by_head(tensor, heads):
+    return tensor.float().repeat_interleave(heads // tensor.shape[1], 1).transpose(0, 1)
+
+
+def _scores(query, key, causal, scale):
+    scores = query @ key.mT * scale
+    if not causal:
+        return scores
+    rows, columns = scores.shape[1:]  # aligned at the last key
+    return scores + scores.new_full((rows, columns), -torch.inf).triu(columns - rows + 1)
+
+
+def forward(capability, query, key, value, *args, scale, seqused_k=None):
+    *bounds, most_queries, most_keys, dropout, causal, _ = args
+    _check(capability, (query, key, value), bounds, (most_queries, most_keys), dropout)
+    heads = query.shape[1]
+    if most_queries == 1 and heads > key.shape[1]:  # it then reshapes the queries, blind to bounds
+        require(len(query) == len(bounds[0]) - 1, "one query a run is assumed")
+    output = torch.zeros_like(query)
+    logsumexp = query.new_full((heads, len(query)), torch.inf, dtype=torch.float32)  # for no keys
+    for rows, columns in (run for run in _runs(bounds, seqused_k) if run[1].stop > run[1].start):
+        q, k, v = (_by_head(each, heads) for each in (query[rows], key[columns], value[columns]))
+        scores = _scores(q, k, causal, scale)
+        output[rows], logsumexp[:, rows] = (
+            (scores.softmax(-1) @ v).transpose(0, 1),
+            scores.logsumexp(-1),
+        )
+    return output, logsumexp, query.new_empty(2), query.new_empty(()), query.new_empty(0)
+
+
+def backward(capability, grad, query, key, value, output, logsumexp, *args, scale):
+    *bounds, most_queries, most_keys, dropout, causal, _, _ = args
+    _check(
+        capability, (query, key, value, grad, output), bounds, (most_queries, most_keys), dropout
+    )
+    heads = query.shape[1]
+    require(grad.shape == output.shape == query.shape, "the output's shape")
+    require(logsumexp.shape == (heads, len(query)) and logsumexp.is_contiguous(), "the sums' shape")
+    require(logsumexp.dtype == torch.float32, "the sums' dtype")
+    grads = [torch.zeros_like(each) for each in (query, key, value)]
+    for rows, columns in _runs(bounds, None):
+        given = grad[rows], query[rows], key[columns], value[columns], output[rows]
+        g, q, k, v, o = (_by_head(each, heads) for each in given)
+        weights = (_scores(q, k, causal, scale) - logsumexp[:, rows, None]).exp()
+        grad_scores = weights * (g @ v.mT - (g * o).sum(-1, keepdim=True)) * scale
+        grads[0][rows] = (grad_scores @ k).transpose(0, 1)
+        for total, share in ((grads[1], grad_scores.mT @ q), (grads[2], weights.mT @ g)):
+            total[columns] = share.unflatten(0, (key.shape[1], -1)).sum(1).transpose(0, 1)
+    return tuple(grads)
