@@ -50,6 +50,10 @@ class FakeVllm(ThreadingHTTPServer):
         if route == "/collective_rpc" and "stale" not in faults:
             stored = load_file(Path(body["kwargs"]["weights_path"], "model.safetensors"))
             self.models["base"].load_state_dict(stored)  # strictly: the tied head must be there
+        if route == "/v1/load_lora_adapter" and "refuses" in faults:
+            return 500, {"error": "vLLM does not support this adapter."}
+        if route == "/v1/completions" and len(body.get("stop", ())) > 4:
+            return 400, {"error": "stop: List should have at most 4 items"}
         if route == "/v1/load_lora_adapter":
             base = AutoModelForCausalLM.from_pretrained(self.root)
             self.models[body["lora_name"]] = peft.PeftModel.from_pretrained(base, body["lora_path"])

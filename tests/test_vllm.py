@@ -1,6 +1,7 @@
 """The vLLM engines' faults, against a stand-in. `tests/real_vllm` has the real thing."""
 
 import socket
+import string
 import sys
 from pathlib import Path
 
@@ -80,6 +81,19 @@ def test_a_filter_turns_the_correction_off_in_one_line(settings, capsys):
         ("stale", {"steps": 9}, TrainingError, "still samples from old ones"),
         ("stale", {"optimizer": {"learning_rate": 0.5}}, TrainingError, "does not sample from the"),
         ("", {"lora": {"dora": True}}, InputError, "lora.dora: vLLM cannot"),
+        (
+            "",
+            {"lora": {"options": {"lora_bias": True}}},
+            InputError,
+            "options.lora_bias: vLLM cannot",
+        ),
+        (
+            "",
+            {"lora": {"options": {"init_lora_weights": "pissa_niter_4"}}},
+            InputError,
+            "init_lora_weights: vLLM cannot",
+        ),
+        ("refuses", {"lora": {}}, InputError, "answered 500.*does not support this adapter"),
         ("", {"vllm": {"url": "http://me:secret@localhost"}}, InputError, "VLLM_API_KEY"),
     ],
 )
@@ -114,13 +128,30 @@ def test_a_vllm_that_raises_on_import_troubles_only_those_who_ask_for_it(setting
     with pytest.raises(InputError, match=r"(?s)0\.32 to 0\.35.*built for another torch"):
         umbel.train(settings, output="b", sampling={"engine": "vllm"})
     monkeypatch.setitem(sys.modules, "vllm", None)
-    with pytest.raises(InputError, match=r"0\.32 to 0\.35.*pip install vllm"):
+    with pytest.raises(InputError, match=r"0\.32 to 0\.35.*pip install 'vllm<0.36'"):
         umbel.train(settings, output="b", sampling={"engine": "vllm"})
 
 
 def test_keys_for_another_engine_are_not_passed_over_in_silence(settings, capsys):
     umbel.train(settings, vllm={"sleep": True})
     assert "vllm.sleep has no effect with the builtin engine" in capsys.readouterr().out
+
+
+def test_stop_strings_past_vllms_four_end_a_completion_too(settings):
+    class Keep(umbel.Listener):
+        def on_record(self, record):
+            self.written = [each for group in record.groups for each in group.completions]
+
+    stops = [f"never {n}" for n in range(4)] + list(string.ascii_letters)
+    with FakeVllm(settings["model"]) as server:
+        run = umbel.train(
+            served(settings, server), steps=1, sampling={"stop": stops}, listeners=[kept := Keep()]
+        )
+    assert {each.ending for each in kept.written} == {"stop", "length"}
+    for each in kept.written:
+        letters = [n for n, c in enumerate(each.text) if c in string.ascii_letters]
+        assert letters == [len(each.text) - 1] * (each.ending == "stop")
+    assert run.metrics[0]["sampler_gap"] < 1e-4
 
 
 @pytest.mark.slow

@@ -46,11 +46,12 @@ def import_extra(module: str, place: str, packages: str | None = None) -> Any:
         ) from None
 
 
-def require_extra(module: str, key: str, more: str = "") -> None:
+def require_extra(module: str, key: str, more: str = "", packages: str | None = None) -> None:
     """Check that one is installed, without the seconds that importing it takes."""
     if importlib.util.find_spec(module) is None:
         raise InputError(
-            f"{key}: this needs {module}, which is missing.{more} Run: pip install {module}"
+            f"{key}: this needs {module}, which is missing.{more} "
+            f"Run: pip install {packages or module}"
         )
 
 

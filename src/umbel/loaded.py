@@ -1,23 +1,38 @@
 """Load a config's model and make it ready to compute, for training or for any other command."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from umbel.config import Config
 from umbel.data.chat_templates import with_chat_template
 from umbel.folder import ADAPTER_CONFIG
-from umbel.model.hardware import dtype_name
+from umbel.model.hardware import (
+    choose_device,
+    choose_dtype,
+    dtype_name,
+    has_native_bfloat16,
+    unseen_gpu,
+)
 from umbel.model.loading import load_model, load_named_tokenizer, load_tokenizer
+from umbel.model.memory import forbid_swapping, out_of_memory_explained, release_memory
 from umbel.model.network import Network
 from umbel.model.policy import Policy
 from umbel.planning.candidates import Wishes
 from umbel.planning.choosing import choose_plan, summary
+from umbel.planning.trials import PROBE_TEXT, PROBE_TOKENS
 from umbel.sampling.engine import Engine
 from umbel.sampling.routing import LocalEngine
 from umbel.training.checkpoints import Checkpoint
 from umbel.training.keeping import load_weights
+
+_LESS_MEMORY = (
+    'Set lora = true, and if that is not enough, model.quantize = "4bit". Or stop other programs '
+    "that use the device."
+)
 
 
 @dataclass(frozen=True)
@@ -86,9 +101,58 @@ def loaded(
 ) -> Iterator[Loaded]:
     """`wanted` are further fields of `Wishes`."""
     wishes = Wishes(config.sampling, config.execution, config.model.fast_path, **wanted)
-    with network_for(config, adapter, checkpoint) as network, network.computing():
+    with ready_network(config, tokenizer, adapter, warn, checkpoint, wishes.device) as network:
         plan = choose_plan(network.model, tokenizer, wishes)
         policy = Policy(network.model, plan, config.sampling.temperature)
         engine = LocalEngine(policy, tokenizer, config.sampling, config.memory, warn)
         with policy.computing():
             yield Loaded(network, policy, engine, summary(plan, network.model, wishes))
+
+
+@contextmanager
+def ready_network(
+    config: Config,
+    tokenizer: Any,
+    adapter: Any,
+    warn: Callable[[str], None],
+    checkpoint: Checkpoint | None = None,
+    device: torch.device | None = None,
+) -> Iterator[Network]:
+    """Within this, running out of memory is a message. `device` is the one that it will compute
+    on, if it is loaded elsewhere."""
+    device = device or device_for(config)
+    forbid_swapping(device)
+    if config.device == "auto" and device.type == "cpu" and (advice := unseen_gpu()):
+        warn(f'{advice}\nTo run on the CPU without this warning, set device = "cpu".')
+    with out_of_memory_explained(f"on {device}", _LESS_MEMORY), ExitStack() as stack:
+        network = stack.enter_context(network_for(config, adapter, checkpoint))
+        if _chose_float16(config, network.model) and _overflows(network.model, tokenizer):
+            warn("The model overflows in float16, so it runs in float32, which is much slower.")
+            stack.close()
+            del network
+            release_memory()
+            wider = config.model_copy(update={"dtype": "float32"})
+            network = stack.enter_context(network_for(wider, adapter, checkpoint))
+        if network.model.dtype == torch.bfloat16 and not has_native_bfloat16(device):
+            faster = dtype_name(choose_dtype("auto", device))
+            warn(f"This device emulates bfloat16. Loading in {faster} is much faster.")
+        with network.computing():
+            yield network
+
+
+def device_for(config: Config) -> torch.device:
+    """Where the model will compute."""
+    stays = config.device == "auto" and not isinstance(config.model.path, str)
+    return config.model.path.device if stays else choose_device(config.device)
+
+
+def _chose_float16(config: Config, model: Any) -> bool:
+    is_ours = config.dtype == "auto" and isinstance(config.model.path, str)
+    return is_ours and model.dtype == torch.float16
+
+
+@torch.no_grad()
+def _overflows(model: Any, tokenizer: Any) -> bool:
+    """Some models that were trained in bf16, such as Gemma 3, have activations beyond fp16."""
+    ids = torch.tensor([tokenizer(PROBE_TEXT)["input_ids"][:PROBE_TOKENS]], device=model.device)
+    return not model(input_ids=ids, use_cache=False).logits.logsumexp(-1).isfinite().all()

@@ -13,11 +13,10 @@ from umbel.evaluation.forgetting import TextLoss
 from umbel.evaluation.heldout import Examiner, HeldOut
 from umbel.evaluation.ranking import RankingExaminer
 from umbel.evaluation.sampled import SampledExaminer
+from umbel.fitting import require_fit
 from umbel.inputs import Inputs, TrainingInputs
-from umbel.loaded import Loaded, loaded
+from umbel.loaded import Loaded, device_for, loaded
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
-from umbel.model.loading import count_parameters, load_architecture
-from umbel.model.memory import free_bytes
 from umbel.sampling.engine import Engine
 from umbel.sampling.sharing import SharedEngine
 from umbel.sampling.source import OfflineSource, OnlineSource, Source
@@ -106,37 +105,24 @@ def _shards(config: Config, world: World) -> bool:
 
 
 def _load(config: Config, inputs: TrainingInputs, world: World, stack: ExitStack) -> Loaded:
+    if world.size > 1:
+        config = config.model_copy(update={"device": world.device})
+    device = device_for(config)
+    if config.memory.check_fit:
+        world.together(lambda: require_fit(config, inputs.adapter, world, device))
     wanted: dict[str, Any] = {"decodes": not config.offline and not config.uses_vllm}
     if not _shards(config, world):
         wanted["reuse_bytes"] = recording_bytes(config.memory, world.local_size)
-    if world.size > 1:
-        device = choose_device(world.device)
-        dtype = choose_dtype(config.dtype, device)
-        keys = {"device": world.device}
-        if _shards(config, world) and isinstance(config.model.path, str):
-            if not wanted["decodes"]:  # nothing needs all of it on the device
-                keys, wanted["device"] = {"device": "cpu", "dtype": dtype_name(dtype)}, device
-            else:
-                size = (
-                    count_parameters(load_architecture(config.model), config.model) * dtype.itemsize
-                )
-                world.together(lambda: _require_room(size, free_bytes(device)))
-        config = config.model_copy(update=keys)
+    elif isinstance(config.model.path, str) and not wanted["decodes"]:
+        wanted["device"] = device  # which nothing needs all of the model on
+        dtype = dtype_name(choose_dtype(config.dtype, device))
+        config = config.model_copy(update={"device": "cpu", "dtype": dtype})
     held: list[Loaded] = []
     ready = loaded(config, inputs.tokenizer, inputs.adapter, world.warn, **wanted)
     world.together(lambda: held.append(stack.enter_context(ready)))
     if getattr(held[0].network.model, "is_quantized", False) and not held[0].network.adapted:
         raise InputError("model: its weights are quantized, and cannot train. Add [lora].")
     return held[0]
-
-
-def _require_room(size: int, free: int) -> None:
-    if size > free:
-        raise InputError(
-            f"sampling.engine: it samples from a whole copy of the model on each device, which "
-            f"takes {size / 1e9:.1f} GB of the {free / 1e9:.1f} free. A model this big needs vLLM: "
-            'set it to "vllm-server", or to "vllm" with vllm.tensor_parallel.'
-        )
 
 
 def _place(config: Config, model: Loaded, world: World, stack: ExitStack) -> Replicas:

@@ -8,17 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-import torch
-
 import umbel
 from umbel.config import Config
 from umbel.config.files import config_as_toml
-from umbel.errors import InputError
+from umbel.errors import InputError, OutOfMemory
 from umbel.evaluation.standing import Standing
 from umbel.folder import FINAL, METRICS, RunFolder
 from umbel.inputs import TrainingInputs
 from umbel.logs import is_evaluation, read_lines
-from umbel.model.hardware import dtype_name, has_native_bfloat16
+from umbel.model.hardware import dtype_name
 from umbel.monitoring.audience import Audience
 from umbel.monitoring.console import Display
 from umbel.monitoring.listener import Control, Listener, Record
@@ -83,6 +81,7 @@ class Session:
     def stepping(self) -> Iterator[Callable[[], None]]:
         """Gives a function to call before the weights move. From then on a signal waits for the
         end of the step, since only a whole step can be resumed."""
+        settled, optimizer = self._state, self.parts.optimizer
         with ExitStack() as stack:
 
             def before_moving() -> None:
@@ -90,7 +89,13 @@ class Session:
                     stack.enter_context(self._world.whole_step())
                     self._state = None
 
-            yield before_moving
+            updates = optimizer.updates
+            try:
+                yield before_moving
+            except OutOfMemory:
+                if optimizer.updates == updates and not optimizer.is_torn:  # nothing has moved
+                    self._state = self._state or settled
+                raise
 
     def record(self, record: Record) -> None:
         evaluated, world = record.split == "eval", self._world
@@ -163,9 +168,6 @@ class Session:
         )
         if size > sampling.prompts // self.config.objective.updates:
             self._world.warn("Some processes get no group to train on. Raise sampling.prompts.")
-        on_cpu = weights.device.type == "cpu"
-        if on_cpu and weights.dtype == torch.bfloat16 and not has_native_bfloat16(weights.device):
-            self._world.warn("This CPU emulates bfloat16. Loading in float32 is much faster.")
 
     def _resume(self, checkpoint: Checkpoint) -> None:
         display, state, world = self._display, checkpoint.state, self._world

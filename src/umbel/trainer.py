@@ -8,7 +8,7 @@ from typing import Any
 
 from umbel.config import load_config
 from umbel.distributed.group import join_world
-from umbel.errors import InputError, drop_frames
+from umbel.errors import InputError, OutOfMemory, drop_frames
 from umbel.folder import RunFolder
 from umbel.inputs import TrainingInputs
 from umbel.model.memory import release_memory
@@ -50,6 +50,8 @@ def _train(session: Session) -> None:
         metrics |= parts.text_loss.metrics(step)
         metrics["seconds"] = time.perf_counter() - start
         session.record(step_record(step, drawn, batch, metrics, session.inputs.scorer))
+    if parts.updater.failure:
+        raise parts.updater.failure
 
 
 def _evaluate(session: Session) -> None:
@@ -97,7 +99,7 @@ class Trainer:
             raise InputError("This Trainer has already run. Make a new one.")
         try:
             self._run(inputs)
-        except (KeyboardInterrupt, InputError) as error:
+        except (KeyboardInterrupt, InputError, OutOfMemory) as error:
             drop_frames(error)  # a notebook keeps them, and so the model
             raise
         finally:

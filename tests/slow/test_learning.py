@@ -76,7 +76,7 @@ def test_grammar_raises_edit_f1_on_jfleg_test():
         f"data.eval={real_file('jfleg/test.jsonl')}",
     ]
     sizes = "steps=30 sampling.prompts=4 sampling.max_tokens=48 optimizer.learning_rate=2e-5"
-    run = train_recipe("grammar", [*data, *sizes.split(), "evaluation.samples=1"])
+    run = train_recipe("grammar", [*data, *sizes.split(), "evaluation.samples=1", "lora=false"])
     rows = [group["row"] for group in run.completions if group["step"] == 0]
     assert all(row in real_rows("jfleg/test.jsonl") for row in rows[:3])
     copying = umbel.rewards.edit_f1("targets")([row["source"] for row in rows], rows=rows)

@@ -107,6 +107,29 @@ def check(
     run_check(checked, groups, as_json)
 
 
+@app.command()
+def doctor(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL] [KEY=VALUE]...",
+            help="A model, by default a small random one, and config keys such as device=cpu.",
+        ),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Try each fast path on this machine, and say what it gains."""
+    from umbel.config.overrides import is_override
+
+    overrides = [each for each in arguments or () if is_override(each)]
+    models = [each for each in arguments or () if each not in overrides]
+    if len(models) > 1:
+        raise InputError(f"umbel doctor takes one model, but found {models}. Keep one.")
+    from umbel.cli.doctor import run_doctor
+
+    run_doctor(next(iter(models), None), overrides, as_json)
+
+
 @app.command("eval")
 def evaluate(
     name: TargetName,

@@ -35,7 +35,8 @@ class VllmConfig(Table):
     memory_share: Float = Field(default=0.3, gt=0, le=1)
     """In process: the share of the device's memory that vLLM takes."""
     max_length: Int | None = Field(default=None, ge=2)
-    """In process: the longest prompt and completion together. By default the model's."""
+    """In process: the longest prompt and completion together. By default the model's, or as
+    much as `memory_share` has room for."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """In process: what it computes in. `auto` is the trainer's."""
     prefix_caching: bool = True

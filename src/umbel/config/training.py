@@ -119,6 +119,8 @@ class MemoryConfig(Table):
     """Recompute each layer in the backward pass. `auto`: when a pack might not fit otherwise."""
     sampling_rows: Int | None = Field(default=None, ge=1)
     """Completions sampled at once. By default 64 on a CPU and 128 on other devices."""
+    check_fit: bool = True
+    """Refuse a run that cannot fit its device, before the model loads."""
     replay_gigabytes: Float | None = Field(default=None, ge=0)
     """On a CPU, memory for keeping the sampler's forward pass, which the update then does not
     repeat. By default a sixth of the machine's and at most 3.5, or 0 if `pack_tokens` is set or

@@ -46,10 +46,14 @@ class Comparison:
             lambda: own_logprobs(self._model, pack.members, policy.temperature)
         )
         self.require_same_logprobs(found, expected, what)
-        gap, size = (grad - expected_grad).norm(), expected_grad.norm()
+        self.require_same_gradient(grad, expected_grad, what)
+
+    def require_same_gradient(self, found: Tensor, expected: Tensor, what: str) -> None:
+        gap, size = (found - expected).norm(), expected.norm()
         if not gap <= self._tolerances[1] * size + 1e-5:
-            relative = gap / size
-            raise UnsupportedModel(f"the gradient of {what} differs from its own by {relative:.1%}")
+            raise UnsupportedModel(
+                f"the gradient of {what} differs from its own by {gap / size:.1%}"
+            )
 
     def _with_gradient(self, compute: Callable[[], Tensor]) -> Traced:
         """The gradient at the first layer's input, which has passed through every layer."""

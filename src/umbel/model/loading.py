@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging as transformers_logging
@@ -14,6 +13,7 @@ from umbel.config.schema import ModelConfig
 from umbel.errors import InputError, first_line
 from umbel.folder import ADAPTER_CONFIG
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
+from umbel.model.memory import is_out_of_memory
 from umbel.model.quantizing import quantization_options
 
 
@@ -58,8 +58,13 @@ def load_model(
         return _adopt(config.path, device_name, dtype)
     device = choose_device(device_name)
     options = _hub_options(config) | {"dtype": choose_dtype(dtype, device)}
+    # Left out, transformers would fetch kernels from the Hub for a GPU, and choose them for
+    # inference: some have no backward pass.
+    options["use_kernels"] = False
+    if device.type != "cpu" or config.quantize:  # each tensor goes straight there
+        options["device_map"] = {"": device}
     if config.quantize:
-        options |= quantization_options(config.quantize, options["dtype"], device)
+        options |= quantization_options(config.quantize, options["dtype"])
     with explained_loading("model", config.path):
         model, report = kind.from_pretrained(
             _expanded(config.path), output_loading_info=True, **options
@@ -69,15 +74,7 @@ def load_model(
             f"model: {config.path} lacks {len(missing)} weights of a {type(model).__name__}, "
             f"such as {missing[0]}, and they would be random. Name a model trained as one."
         )
-    return model if config.quantize else model.to(device)
-
-
-def count_parameters(architecture: Any, config: ModelConfig) -> int:
-    with torch.device("meta"):
-        empty = AutoModelForCausalLM.from_config(
-            architecture, trust_remote_code=config.trust_remote_code
-        )
-    return empty.num_parameters()
+    return model
 
 
 def context_tokens(architecture: Any) -> int | None:
@@ -126,9 +123,9 @@ def explained_loading(key: str, name: str) -> Iterator[None]:
     try:
         with no_progress_bars():
             yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # the Hub, tokenizers and safetensors each have their own classes
+        if is_out_of_memory(error):
+            raise
         raise InputError(f"{key}: {_why_not(name, error)}") from error
 
 
@@ -178,7 +175,10 @@ def _adopt(model: Any, device_name: str, dtype: str) -> Any:
             f"dtype: it is {dtype}, but the model object holds {dtype_name(model.dtype)}, and a "
             f'cast would round its position frequencies. Load it with dtype="{dtype}".'
         )
-    return model if device_name == "auto" else model.to(choose_device(device_name))
+    model = model if device_name == "auto" else model.to(choose_device(device_name))
+    if model.device.type != "cpu" and hasattr(model, "reset_kernels"):  # as in `load_model`
+        model.reset_kernels()
+    return model
 
 
 def _ordinary_tokens(tokenizer: Any) -> int:

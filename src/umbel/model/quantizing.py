@@ -12,7 +12,7 @@ from umbel.importing import import_extra
 from umbel.model.forwards import forwards_replaced
 
 
-def quantization_options(bits: str, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def quantization_options(bits: str, dtype: torch.dtype) -> dict[str, Any]:
     """Keywords for `from_pretrained`."""
     import_extra("bitsandbytes", "model.quantize")
     settings = BitsAndBytesConfig(load_in_8bit=True)
@@ -20,7 +20,7 @@ def quantization_options(bits: str, dtype: torch.dtype, device: torch.device) ->
         settings = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
         )
-    return {"quantization_config": settings, "device_map": {"": device}}
+    return {"quantization_config": settings}
 
 
 @contextmanager

@@ -85,7 +85,7 @@ class KVCache:
         self.root_tokens, self._shapes, flash = root_tokens, shapes, plan.flash_decoding
         self.shared_tokens = root_tokens if root_tokens > _SHORT_ROOT else 0  # read from the root
         longest = max(map(self._own_tokens, drafts))
-        self.root = Region("root", PagePool(bucket(root_tokens), flash))
+        self.root = Region("root", PagePool(bucket(max(root_tokens, _SHORT_ROOT)), flash))
         self.root.pool.hold({ROOT: root_tokens})
         self.prompts = Region("prompts", PagePool(shapes.page_tokens(longest), flash))
         page_tokens = shapes.page_tokens(len(drafts[0].uniforms))

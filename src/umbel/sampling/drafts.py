@@ -76,8 +76,6 @@ class Drafts:
         ]
         self._requests, self._settings = requests, settings
         self._tokenizer, self._end_ids = tokenizer, end_ids
-        # A token holds at least a byte; one more keeps the space that a first token may lose.
-        self._stop_tokens = max((len(stop.encode()) + 1 for stop in settings.stop), default=0)
 
     def advance(self, drafts: Sequence[Draft], logits: Tensor, library: Library | None) -> None:
         """Add a token to each of `drafts`. logits: [drafts, vocabulary]."""
@@ -112,12 +110,8 @@ class Drafts:
     def _ending(self, ids: list[int]) -> Ending | None:
         if ids[-1] in self._end_ids:
             return "eos"
-        if self._stop_tokens:
-            tail = self._tokenizer.decode(
-                ids[-self._stop_tokens :], clean_up_tokenization_spaces=False
-            )
-            if any(stop in tail for stop in self._settings.stop):
-                return "stop"
+        if self._settings.stop and has_stopped(ids, self._settings.stop, self._tokenizer):
+            return "stop"
         return "length" if len(ids) == self._settings.max_tokens else None
 
     def _completion(self, draft: Draft) -> Completion:
@@ -130,6 +124,14 @@ class Drafts:
             sampler_logprobs=tuple(draft.logprobs),
             entropy=fmean(draft.entropies),
         )
+
+
+def has_stopped(ids: list[int], stops: Sequence[str], tokenizer: Any) -> bool:
+    """Whether one of `stops` is in their last few tokens."""
+    # A token holds at least a byte; one more keeps the space that a first token may lose.
+    count = max(len(stop.encode()) for stop in stops) + 1
+    tail = tokenizer.decode(ids[-count:], clean_up_tokenization_spaces=False)
+    return any(stop in tail for stop in stops)
 
 
 def text_of(ids: Sequence[int], ending: Ending, tokenizer: Any) -> str:

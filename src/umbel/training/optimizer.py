@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from umbel.config.training import OptimizerConfig
-from umbel.distributed.replicas import Replicas
+from umbel.distributed.replicas import Replicas, filled_gradients
 from umbel.errors import InputError
+from umbel.model.memory import out_of_memory_explained
 from umbel.training.algorithms import make_algorithm
 from umbel.training.schedule import learning_rate
 
 _VALUES_AT_ONCE = 2**18
+_LESS_STATE = 'Set lora = true, or optimizer.name = "adamw_8bit", or shard it with FSDP2.'
 
 
 class Optimizer:
@@ -25,6 +27,7 @@ class Optimizer:
         if weights.sharded and (config.name == "adafactor" or config.name.endswith("8bit")):
             raise InputError(f"optimizer.name: {config.name}'s state cannot be sharded. Use adamw.")
         self.updates = 0
+        self.is_torn = False  # whether an update failed half way
         self._weights, self._config, self._total_updates = weights, config, total_updates
         self.named = {name: weights.master(each) for name, each in weights.trained.items()}
         self.masters = dict(zip(weights.trained.values(), self.named.values(), strict=True))
@@ -52,10 +55,17 @@ class Optimizer:
     def gradient_norm(self, loss_scale: float = 1.0) -> Tensor:
         """Add up all processes' gradients, divide them by `loss_scale`, and return the norm."""
         norm = self._weights.gradient_norm(self.masters)
-        for master in self.masters.values() if loss_scale != 1 else ():
-            assert master.grad is not None
-            master.grad /= loss_scale
+        if loss_scale != 1:
+            torch._foreach_div_(filled_gradients(self.masters), loss_scale)
         return norm / loss_scale
+
+    def reserve(self) -> None:
+        """Run out of memory now rather than in the middle of `step`. Unless it is fused, an update
+        makes a few copies of one tensor at a time."""
+        if not self._algorithm.defaults.get("fused"):
+            largest = max(self.masters.values(), key=Tensor.numel)
+            with out_of_memory_explained("for the optimizer's update", _LESS_STATE):
+                largest.new_empty(3 * largest.numel())
 
     @torch.no_grad()
     def step(self, gradient_norm: Tensor) -> None:
@@ -65,14 +75,20 @@ class Optimizer:
             )
         for group in self._algorithm.param_groups:
             group["lr"] = self.learning_rate
-        self._algorithm.step()
+        before = self._versions()
+        try:
+            with out_of_memory_explained("for the optimizer's state", _LESS_STATE):
+                self._algorithm.step()
+        except BaseException:
+            self.is_torn = self._versions() != before
+            raise
         self.updates += 1
         self.copy_masters()
 
     @torch.no_grad()
     def copy_masters(self) -> None:
-        for parameter, master in self._copies.items():
-            parameter.copy_(master)
+        if self._copies:
+            torch._foreach_copy_(list(self._copies), list(self._copies.values()))
 
     def clear(self) -> None:
         """Free the gradients, so that sampling can use their memory."""
@@ -95,6 +111,11 @@ class Optimizer:
             master = self.named[name]
             kept = value.to(master.device, copy=True) if isinstance(value, Tensor) else value
             self._algorithm.state[master][slot] = kept
+
+    def _versions(self) -> list[Any]:
+        """What changes with any write to a master or to the state."""
+        values = chain(self.masters.values(), (value for _, value in self._entries()))
+        return [each._version if isinstance(each, Tensor) else each for each in values]
 
     def _entries(self) -> Iterator[tuple[str, Any]]:
         for name, master in self.named.items():

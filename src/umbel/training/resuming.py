@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from umbel.config.differences import differences
+from umbel.config.execution import ExecutionConfig
+from umbel.config.overrides import merge
 from umbel.data.rows import Rows
 from umbel.errors import InputError
 from umbel.folder import FINAL, RunFolder, read_settings
@@ -39,7 +41,9 @@ def checkpoint_to_resume(
 
 
 def changed_keys(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[str]:
-    changes = differences([read_settings(checkpoint.path), settings])
+    """Keys that are newer than the checkpoint count as having had their defaults."""
+    newer = {"execution": ExecutionConfig().model_dump(), "memory": {"check_fit": True}}
+    changes = differences([merge(newer, read_settings(checkpoint.path)), settings])
     return [f"{key}: {old} -> {new}" for key, (old, new) in changes.items() if key != "output"]
 
 

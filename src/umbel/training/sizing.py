@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from umbel.config.training import MemoryConfig
 from umbel.distributed.replicas import Replicas
-from umbel.errors import TrainingError
+from umbel.errors import OutOfMemory
 from umbel.model.memory import free_bytes, is_out_of_memory, release_memory, total_bytes
 from umbel.model.packing import Member, Pack
 from umbel.model.replay import WITHOUT_REPLAY, ReplayError
@@ -68,7 +68,7 @@ class Sizing:
                 if not is_out_of_memory(error):
                     raise
             if self._weights.sharded:  # the others are waiting in the middle of a pass
-                raise TrainingError(
+                raise OutOfMemory(
                     "Out of memory under FSDP2, where a pass cannot be redone. Lower "
                     "memory.pack_tokens or set memory.gradient_checkpointing = true, and --resume."
                 )
@@ -105,16 +105,17 @@ class Sizing:
         return 1 << min(max(tokens, _FEWEST_TOKENS), _MOST_TOKENS).bit_length() - 1
 
     def _shrink(self) -> None:
-        if self._largest and self._largest.replays and self._policy.stop_recording():
+        largest, self._largest = self._largest, None  # an attempt may fail before it cuts any
+        if largest and largest.replays and self._policy.stop_recording():
             self._warn(f"Out of memory. {WITHOUT_REPLAY}.")
-        elif self._largest and len(self._largest.members) > 1:
-            self._most_tokens = self._largest.tokens // 2
+        elif largest and len(largest.members) > 1:
+            self._most_tokens = largest.tokens // 2
             self._warn(f"Out of memory. Going on with packs of {self._most_tokens:,} tokens.")
         elif not self._always_checkpointing and self._config.gradient_checkpointing is not True:
             self._always_checkpointing = True
             self._warn("Out of memory. Going on with gradient checkpointing.")
         else:
-            raise TrainingError(
+            raise OutOfMemory(
                 "Out of memory, even for one completion with gradient checkpointing. Lower "
                 "sampling.max_tokens or data.max_prompt_tokens, add [lora], or set model.quantize."
             )

@@ -1,5 +1,6 @@
 """A step's updates: each pass over the batch, each part of it, and what is logged of them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +11,12 @@ from torch import Tensor
 from umbel.config.objective import ObjectiveConfig
 from umbel.config.training import MemoryConfig
 from umbel.distributed.replicas import Replicas
-from umbel.errors import TrainingError
+from umbel.errors import OutOfMemory, TrainingError
 from umbel.model.reference import Reference
 from umbel.objective.batch import Batch, Place
 from umbel.signals import uninterrupted
 from umbel.training.gradient import Gradient, Known
+from umbel.training.loss_scale import LossScale
 from umbel.training.optimizer import Optimizer
 from umbel.training.sizing import Sizing
 
@@ -34,8 +36,8 @@ class Updater:
         self.reference = Reference(live, in_place=weights.sharded) if objective.beta else None
         self.gradient = Gradient(weights, self.reference, objective, Sizing(memory, weights))
         self._skips_in_a_row = 0
-        # In fp16 small gradients vanish, unless the loss is scaled up first.
-        self._loss_scale = 2.0**14 if weights.dtype == torch.float16 else 1.0
+        self._scale = LossScale(weights.dtype)
+        self.failure: OutOfMemory | None = None  # that must end the run once its step is recorded
 
     def update(
         self, batch: Batch, step: int, before_moving: Callable[[], None] = lambda: None
@@ -43,28 +45,43 @@ class Updater:
         """Move the weights, and return the metrics of that."""
         objective, totals = self._objective, defaultdict[str, float](float)
         self._weights.for_training()
-        known = self.gradient.prepare(batch)
+        known, done = self.gradient.prepare(batch), 0
         try:
             for part in batch.parts * objective.iterations:
-                sums, norm = self.accumulate(batch, part, known)
-                sums |= {"grad_norm": norm.item(), "learning_rate": self._optimizer.learning_rate}
-                self.gradient.sizing.forget_recording()
-                for name, value in sums.items():
+                for name, value in self._update(batch, part, known, before_moving).items():
                     totals[name] += value
-                if norm.isfinite():
-                    self._skips_in_a_row = 0
-                    before_moving()
-                    with uninterrupted():
-                        self._optimizer.step(norm)
-                else:
-                    self._skip()
+                done += 1
+        except OutOfMemory as error:
+            if not done or self._optimizer.is_torn or self._weights.sharded:
+                raise
+            # The weights have left the last step behind, so only this one can be saved.
+            self.failure = error
+            self._weights.world.warn(f"Step {step} ends after {done} of its updates.")
         finally:
             self._optimizer.clear()
             self.gradient.sizing.forget_recording()
         before_moving()  # even if every update was skipped, the step is now as good as done
         if self.reference and objective.sync_every and step % objective.sync_every == 0:
             self.reference.move_toward(self._optimizer.named, objective.sync_alpha)
-        return self._metrics(totals, batch)
+        if self._weights.device.type == "mps":  # its cache grows until the machine swaps
+            torch.mps.empty_cache()
+        return self._metrics(totals, batch, done)
+
+    def _update(
+        self, batch: Batch, part: Sequence[Place], known: Known, before_moving: Callable[[], None]
+    ) -> dict[str, float]:
+        sums, norm = self.accumulate(batch, part, known)
+        sums |= {"grad_norm": norm.item(), "learning_rate": self._optimizer.learning_rate}
+        self.gradient.sizing.forget_recording()
+        if not math.isfinite(sums["grad_norm"]):
+            self._skip()
+            return sums
+        self._skips_in_a_row = 0
+        self._weights.world.together(self._optimizer.reserve)
+        before_moving()
+        with uninterrupted():
+            self._optimizer.step(norm)
+        return sums
 
     def accumulate(
         self, batch: Batch, part: Sequence[Place], known: Known
@@ -76,29 +93,27 @@ class Updater:
             for place in known.old.keys() - before:  # from an attempt that was given up
                 del known.old[place]
             with self._optimizer.accumulating():
-                return self.gradient.add(batch, part, known, self._loss_scale)
+                return self.gradient.add(batch, part, known, self._scale.value)
 
         while True:
             shares = self._weights.compute(lambda: self.gradient.sizing.retrying(attempt))
-            norm = self._optimizer.gradient_norm(self._loss_scale)
-            if norm.isfinite() or self._loss_scale <= 1:
+            norm = self._optimizer.gradient_norm(self._scale.value)
+            if not self._scale.wants_repeat(bool(norm.isfinite())):
                 names = sorted({name for share in shares for name in share})
                 return {name: sum(share.get(name, 0) for share in shares) for name in names}, norm
-            self._loss_scale /= 4
 
     def state_dict(self) -> dict[str, Any]:
         sizing = self.gradient.sizing.state_dict()
-        return {"skips": self._skips_in_a_row, "loss_scale": self._loss_scale, "sizing": sizing}
+        return {"skips": self._skips_in_a_row, "sizing": sizing} | self._scale.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._skips_in_a_row = state["skips"]
-        if self._loss_scale > 1 < state["loss_scale"]:  # both then and now in fp16
-            self._loss_scale = state["loss_scale"]
+        self._scale.load_state_dict(state)
         self.gradient.sizing.load_state_dict(state["sizing"])
 
-    def _metrics(self, totals: dict[str, float], batch: Batch) -> dict[str, float]:
+    def _metrics(self, totals: dict[str, float], batch: Batch, updates: int) -> dict[str, float]:
         objective = self._objective
-        updates, tokens = objective.updates_per_step, batch.tokens * objective.iterations
+        tokens = batch.tokens * updates / objective.updates
         metrics = {name: totals[name] / updates for name in ("loss", "grad_norm", "learning_rate")}
         metrics |= {name: int(totals[name]) for name in ("computed_tokens", "replayed_tokens")}
         if objective.beta:

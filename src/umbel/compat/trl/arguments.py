@@ -70,9 +70,19 @@ def _hardware(keys: Keys, out: Translation, loaded_in: Any) -> None:
         out.set("model.trust_remote_code", trusts or None)
     if keys["use_cpu"] or keys["no_cuda"]:
         out.set("device", "cpu")
+    elif _waits_on_the_cpu(out.settings["model"]["path"]):  # transformers' trainer moves it
+        from umbel.model.hardware import choose_device
+
+        if (kind := choose_device("auto").type) != "cpu":
+            out.set("device", kind)
     can_shard = "quantize" not in out.settings["model"]
     if can_shard and (keys["fsdp"] or keys["deepspeed"]):
         out.set("distributed.strategy", "fsdp")
+
+
+def _waits_on_the_cpu(model: Any) -> bool:
+    """Whether it is a model object that is all there, and not by a device map that offloads it."""
+    return not isinstance(model, str) and all(each.is_cpu for each in model.parameters())
 
 
 def _sampling(keys: Keys, out: Translation) -> None:

@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from umbel.config.schema import ModelConfig
 from umbel.errors import InputError, suggestion
 from umbel.model.forwards import evaluating
+from umbel.model.hardware import choose_device, choose_dtype
 from umbel.model.loading import context_tokens, load_model, load_tokenizer
 from umbel.rewards.builtin.base import Case, text_of
 
@@ -24,6 +25,9 @@ class Classifier:
         batch_size: int,
     ) -> None:
         self._tokenizer = load_tokenizer(source)
+        by_name = isinstance(source.path, str) and dtype == "auto"
+        if by_name and choose_dtype(dtype, choose_device(device)) == torch.float16:
+            dtype = "float32"  # nothing would catch an overflow in it
         self._model = load_model(source, device, dtype, AutoModelForSequenceClassification)
         self._label = _label_index(self._model.config, label)
         self._warning = None

@@ -9,24 +9,41 @@ from umbel.config import Config
 from umbel.distributed.world import World
 from umbel.errors import InputError
 from umbel.importing import require_extra
-from umbel.model.hardware import dtype_name
+from umbel.model.hardware import choose_device, choose_dtype, dtype_name
 from umbel.sampling.vllm.backend import SUPPORTED, Backend
 from umbel.sampling.vllm.local import Local
 from umbel.sampling.vllm.server import Server, lora_rank
+
+_UNSERVED = {"use_dora": "dora", "modules_to_save": "modules_to_save"} | {
+    name: f"options.{name}"
+    for name in (
+        "lora_bias",
+        "alora_invocation_tokens",
+        "layer_replication",
+        "use_bdlora",
+        "use_qalora",
+    )
+}
+_REWRITING_THE_BASE = "pissa", "olora", "corda", "loftq"  # of which vLLM would hold the old one
 
 
 def check_settings(config: Config, adapter: Any) -> None:
     """`adapter` is PEFT's settings, if there is one."""
     if config.sampling.engine == "vllm":
-        require_extra("vllm", "sampling.engine", f" {SUPPORTED}.")
+        require_extra("vllm", "sampling.engine", f" {SUPPORTED}.", "'vllm<0.36'")
     if not _model_name(config):
         raise InputError("model: vLLM loads it by name, and this object has none. Save it first.")
-    for key in ("use_dora", "modules_to_save"):
-        if getattr(adapter, key, None):
-            raise InputError(
-                f"lora.{key.removeprefix('use_')}: vLLM cannot sample through such an adapter. "
-                'Remove it, or use sampling.engine = "builtin".'
-            )
+    refused = [key for name, key in _UNSERVED.items() if getattr(adapter, name, None)]
+    start = getattr(adapter, "init_lora_weights", True)
+    if isinstance(start, str) and start.lower().startswith(_REWRITING_THE_BASE):
+        refused.append("options.init_lora_weights")
+    if refused:
+        raise InputError(
+            f"lora.{refused[0]}: vLLM cannot sample through such an adapter. "
+            'Remove it, or use sampling.engine = "builtin".'
+        )
+    if adapter and config.vllm.dtype == "float32" and choose_device(config.device).type == "cuda":
+        raise InputError('vllm.dtype: on a GPU its LoRA kernels refuse float32. Set it to "auto".')
 
 
 def drivers(config: Config, world: World) -> list[int]:
@@ -52,17 +69,22 @@ def make_backend(
 ) -> Backend:
     settings, name = config.vllm, _model_name(config)
     if config.sampling.engine == "vllm-server":
-        return Server(config, name, adapter, prefix, warn)
+        return Server(config, name, adapter, device, prefix, warn)
     if settings.sleep and device.type != "cuda":
         raise InputError("vllm.sleep: vLLM sleeps only on a GPU. Remove it.")
+    if adapter and device.type == "cuda" and dtype == torch.float32:  # which its kernels refuse
+        dtype = choose_dtype("auto", device)
+    tokenizer = config.model.tokenizer if isinstance(config.model.tokenizer, str) else None
     arguments = {
         "model": name,
         "revision": config.model.revision,
-        "tokenizer": config.model.tokenizer if isinstance(config.model.tokenizer, str) else None,
+        "tokenizer": tokenizer,
+        # Left out, it would be the model's revision.
+        "tokenizer_revision": "main" if tokenizer and config.model.revision else None,
         "trust_remote_code": config.model.trust_remote_code,
         "dtype": dtype_name(dtype) if settings.dtype == "auto" else settings.dtype,
         "gpu_memory_utilization": settings.memory_share,
-        "max_model_len": settings.max_length,
+        "max_model_len": settings.max_length or -1,  # the longest that fits its share
         "enable_prefix_caching": settings.prefix_caching,
         "tensor_parallel_size": settings.tensor_parallel,
         "enable_sleep_mode": settings.sleep,

@@ -10,8 +10,9 @@ from umbel.distributed.replicas import Replicas
 from umbel.errors import InputError
 from umbel.groups import Completion, Ending, Group
 from umbel.model.loading import end_token_ids
+from umbel.model.memory import release_memory
 from umbel.randomness import keyed
-from umbel.sampling.drafts import text_of
+from umbel.sampling.drafts import has_stopped, text_of
 from umbel.sampling.engine import Request
 from umbel.sampling.vllm.backend import Job, Weights, Written
 from umbel.sampling.vllm.choosing import drivers, make_backend
@@ -20,6 +21,7 @@ from umbel.sampling.vllm.publishing import Publisher
 
 # Every setting is sent, so that no default of the model's or the server's applies.
 _UNFILTERED = {"logprobs": 0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+_MOST_STOPS = 4  # that vLLM takes. umbel cuts completions at the others itself
 
 
 class VllmEngine:
@@ -45,6 +47,7 @@ class VllmEngine:
         )
         usual_gap = 0.5 if getattr(network.model, "is_quantized", False) else 0.1
         self._probe = Probe(weights.policy, tokenizer, config.vllm.max_gap or usual_gap)
+        self._sleeps = config.vllm.sleep and config.sampling.engine == "vllm"
         self._published: tuple[int, Weights] | None = None
         if config.sampling.filters:
             world.warn(
@@ -53,6 +56,7 @@ class VllmEngine:
             )
 
     def start(self) -> None:
+        self._make_room()
         self._world.together(self._backend.start if self._backend else lambda: None)
 
     def close(self) -> None:
@@ -71,6 +75,8 @@ class VllmEngine:
             j for each, to in zip(jobs, owners, strict=True) if to == self._world.rank for j in each
         ]
         batches, weights = [[self._probe.job(_UNFILTERED)], mine], self._published[1]
+        if self._sleeps:
+            self._make_room()
         found: list[Any] = self._world.together(
             lambda: self._backend and self._backend.round(weights, batches)
         )
@@ -84,9 +90,14 @@ class VllmEngine:
             groups.append(Group(request.prompt, tuple(completions)))
         return groups
 
+    def _make_room(self) -> None:
+        """torch keeps what it has freed, and vLLM is another process. Every process must have let
+        go before any vLLM takes its share."""
+        self._world.together(release_memory)
+
     def _jobs(self, request: Request, settings: SamplingConfig) -> Iterator[Job]:
         common = _UNFILTERED | {key: getattr(settings, key) for key in settings.filters}
-        common |= {"max_tokens": settings.max_tokens, "stop": settings.stop}
+        common |= {"max_tokens": settings.max_tokens, "stop": settings.stop[:_MOST_STOPS]}
         common |= {"stop_token_ids": sorted(self._end_ids), "skip_special_tokens": False}
         greedy = request.count if request.key is None else request.greedy
         if request.key is not None and request.count > greedy:
@@ -102,6 +113,12 @@ class VllmEngine:
     ) -> Completion:
         ids, logprobs = written.ids, written.logprobs
         ending: Ending = "stop" if written.finish_reason == "stop" else "length"
+        if further := settings.stop[_MOST_STOPS:]:
+            ends = (
+                n for n in range(1, len(ids) + 1) if has_stopped(ids[:n], further, self._tokenizer)
+            )
+            if end := next(ends, None):
+                ids, logprobs, ending = ids[:end], logprobs[:end], "stop"
         if ids and ids[-1] in self._end_ids:
             ending = "eos"
         if not ids or (ending == "length" and len(ids) < settings.max_tokens):

@@ -64,18 +64,21 @@ class _Host:
         self._loaded: Weights | None = None
 
     def __call__(self, weights: Weights, batches: list[list[Job]]) -> list[list[list[Written]]]:
-        if self._is_asleep:
-            self._llm.wake_up()
+        if self._is_asleep:  # loading needs room, so the KV cache comes back after it
+            self._llm.wake_up(tags=["weights"])
         if weights != self._loaded:
             self._load(weights)
+        if self._is_asleep:
+            self._llm.wake_up(tags=["kv_cache"])
         adapter = None
         if weights.is_adapter:
             request = import_module("vllm.lora.request").LoRARequest
             adapter = request(weights.name, weights.number, str(weights.folder))
         found = [self._generate(jobs, adapter) for jobs in batches]
         if self._sleeps:
-            self._llm.sleep(level=1)
-            self._is_asleep = True
+            # Level 1 copies the weights to main memory and back, and level 2 drops them.
+            self._llm.sleep(level=1 if weights.is_adapter else 2)
+            self._is_asleep, self._loaded = True, weights if weights.is_adapter else None
         return found
 
     def _load(self, weights: Weights) -> None:

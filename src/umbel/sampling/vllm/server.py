@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import requests
+import torch
 
 from umbel.config import Config
 from umbel.errors import InputError, TrainingError, brief
@@ -27,11 +28,27 @@ def lora_rank(adapter: Any) -> int:
     return next((rank for rank in _RANKS if rank >= largest), largest)
 
 
+def _spare_gpu(device: torch.device) -> str | None:
+    """The name of the last GPU that this machine's trainers leave free."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
+    first = device.index or 0
+    taken = names[first : first + int(os.environ.get("LOCAL_WORLD_SIZE", 1))]
+    return next((name for name in reversed(names) if name not in taken), None)
+
+
 class Server:
     def __init__(
-        self, config: Config, model: str, adapter: Any, prefix: str, warn: Callable[[str], None]
+        self,
+        config: Config,
+        model: str,
+        adapter: Any,
+        device: torch.device,
+        prefix: str,
+        warn: Callable[[str], None],
     ) -> None:
-        """`prefix` begins the names of this run's adapters."""
+        """`device` is the trainer's. `prefix` begins the names of this run's adapters."""
+        self._device = device
         self._settings, self._model, self._prefix, self._warn = config.vllm, model, prefix, warn
         self._adapter, self._max_tokens = adapter, config.sampling.max_tokens
         self._served = ""  # the name that the server has for the base model
@@ -41,11 +58,16 @@ class Server:
     @property
     def _start_line(self) -> str:
         lora = f" --enable-lora --max-lora-rank {lora_rank(self._adapter)}" if self._adapter else ""
+        where = share = ""
+        if self._device.type == "cuda":  # left alone, it takes all of the first GPU
+            spare = _spare_gpu(self._device)
+            where = f"CUDA_VISIBLE_DEVICES={spare} " if spare else ""
+            share = "" if spare else " --gpu-memory-utilization 0.3 --max-model-len -1"
         return (
-            f"Start it so ({SUPPORTED}):\n  VLLM_SERVER_DEV_MODE=1 "
+            f"Start it so ({SUPPORTED}):\n  {where}VLLM_SERVER_DEV_MODE=1 "
             f"{'VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 ' * bool(lora)}vllm serve "
             f"{shlex.quote(self._model)} --host 127.0.0.1 "
-            f"--logprobs-mode processed_logprobs --generation-config vllm{lora}"
+            f"--logprobs-mode processed_logprobs --generation-config vllm{lora}{share}"
         )
 
     def start(self) -> None:
@@ -170,7 +192,8 @@ class Server:
         except requests.RequestException as error:
             raise Interrupted(type(error).__name__) from None
         said = f"{reply.status_code} to {route}: {' '.join(reply.text.split())[:300]}"
-        about_lora = "lora" in route and "rank" in reply.text.lower()
+        # A server that refuses an adapter answers 500 too, but says why.
+        about_lora = "lora" in route and any(w in reply.text.lower() for w in ("rank", "support"))
         if reply.status_code in (401, 403):
             raise self._error(f"answered {reply.status_code}. Put its key in VLLM_API_KEY.")
         restarted = reply.status_code == 404 and route == "/v1/completions"  # the adapter is gone

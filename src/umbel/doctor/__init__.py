@@ -1,0 +1,1 @@
+"""`umbel doctor`: try each fast path on this machine, and time it."""
