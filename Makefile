@@ -8,8 +8,12 @@ endif
 RUNNABLE := .venv/.runnable
 READY := .venv/.installed
 VLLM := .venv-vllm
+GPU_PYTHON ?= 3.12
+GPU_PACKAGES := annotated-types bitsandbytes datasets dill jinja2 jsonschema \
+    jsonschema-specifications multiprocess pydantic pydantic-core referencing rpds-py tomli-w trl \
+    typing-extensions typing-inspection
 
-.PHONY: demo test test-slow test-gpu test-vllm lint benchmark benchmark-learning benchmark-sampling docs
+.PHONY: demo test test-slow gpu-check gpu-wheels test-gpu test-vllm lint benchmark benchmark-learning benchmark-sampling docs
 
 demo: $(RUNNABLE)
 	$(BIN)/umbel demo
@@ -21,10 +25,19 @@ test-slow: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt 'transformers[serving]'
 	$(BIN)/python -m pytest -m slow --capture=no $(ARGS)
 
-# In the environment at hand, which has its own CUDA build of torch.
+# These two run in the environment at hand, which has its own CUDA build of torch.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/test_gpu.py $(ARGS)
-	$(PYTHON) -m benchmarks --model random-1.5b $(BENCHMARK_ARGS)
+	$(PYTHON) -m pytest tests/test_gpu.py $(ARGS)
+
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# What a GPU image with torch, transformers and PEFT usually lacks, to take along in wheels/.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest wheels \
+	    --python-version $(GPU_PYTHON) --platform manylinux2014_x86_64 \
+	    --platform manylinux_2_24_x86_64 --platform manylinux_2_28_x86_64 \
+	    --constraint constraints.txt $(GPU_PACKAGES)
 
 test-vllm: $(VLLM)/.installed
 	$(VLLM)/bin/python -m pytest -m vllm --capture=no tests/real_vllm $(ARGS)

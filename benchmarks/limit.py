@@ -1,4 +1,4 @@
-"""The arithmetic that a step cannot do without."""
+"""The arithmetic and the reads of memory that a step cannot do without."""
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -16,10 +16,7 @@ def necessary_flops(
     goes backward too, for the inputs' gradient and that of any weights that train. A second forward
     pass is not necessary, and attention and adapters are not counted.
     """
-    with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
-    head = network.get_output_embeddings().weight.numel()
-    body = sum(m.weight.numel() for m in network.modules() if type(m) is torch.nn.Linear) - head
+    body, head = _weights(model)
 
     def one_pass(prompts: list[Ids], completion_tokens: float) -> float:
         return 2 * (body * rooted_tokens(prompts) + (body + head) * completion_tokens)
@@ -28,3 +25,21 @@ def necessary_flops(
     forward = one_pass(prompts, completion_tokens) * (2 if workload.beta else 1)
     backward = one_pass(moving, completion_tokens * len(moving) / len(prompts))
     return forward + backward * (1 if workload.lora_rank else 2)
+
+
+def decoded_values(model: str, workload: Workload, prompt_tokens: int) -> float:
+    """The numbers that decoding must read, if every completion runs to its limit: at each token the
+    weights, each prompt's keys and values once, and each completion's so far."""
+    config, length = AutoConfig.from_pretrained(model), workload.max_tokens
+    a_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    cached = workload.prompts * (prompt_tokens + workload.group_size * (length - 1) / 2)
+    return length * (sum(_weights(model)) + a_token * cached)
+
+
+def _weights(model: str) -> tuple[int, int]:
+    """How many the linear layers have, and the head."""
+    with torch.device("meta"):
+        network = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    head = network.get_output_embeddings().weight.numel()
+    linear = sum(m.weight.numel() for m in network.modules() if type(m) is torch.nn.Linear)
+    return linear - head, head

@@ -1,5 +1,6 @@
 """Run one trainer on one workload in this process, and say what that took."""
 
+import math
 import tempfile
 import time
 from importlib import import_module
@@ -27,6 +28,19 @@ def product_gflops(device: torch.device, dtype: torch.dtype) -> list[float]:
             count += 1
         rates.append(count * 2 * size**3 / (time.perf_counter() - start) / 1e9)
     return rates
+
+
+def copy_gigabytes_a_second(device: torch.device) -> float:
+    """The memory's bandwidth on a large copy, counting what is read and what is written."""
+    source = torch.ones(2**24 if device.type == "cpu" else 2**28, device=device)
+    target, best = torch.empty_like(source), math.inf
+    for _ in range(4):
+        start = time.perf_counter()
+        for _ in range(20):
+            target.copy_(source)
+        target[0].item()
+        best = min(best, (time.perf_counter() - start) / 20)
+    return 2 * source.nbytes / best / 1e9
 
 
 def measure(

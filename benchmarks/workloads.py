@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import string
 import zlib
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = "\nThink step by step, then give the final number after ####."
-RANDOM_MODELS = {  # the shapes of SmolLM2-135M and Qwen2.5-1.5B, for machines with no Hub
+RANDOM_MODELS = {  # the shapes of SmolLM2-135M, Qwen2.5-1.5B and Qwen3-1.7B, with no Hub
     "random-135m": ("llama", 49152, 576, 1536, 30, 9, 3),
     "random-1.5b": ("llama", 151936, 1536, 8960, 28, 12, 2),
+    "random-1.7b": ("qwen3", 151936, 2048, 6144, 28, 16, 8),
+    "random-tiny": ("qwen3", 512, 64, 128, 2, 4, 2),
 }
 
 
@@ -91,6 +94,17 @@ def prompt_rows(
     ]
 
 
+def random_rows(count: int, tokens: int, vocabulary: int) -> list[dict[str, Any]]:
+    """Prompts that a random model's template makes exactly `tokens` long. No two start alike."""
+    draw, words = random.Random(0), range(10, vocabulary - 100)
+    further = tokens - 5  # the template adds four
+    texts = (
+        " ".join(map(str, [first, *draw.choices(words, k=further)]))
+        for first in draw.sample(words, count)
+    )
+    return [{"prompt": [{"role": "user", "content": text}], "flat": False} for text in texts]
+
+
 def prompt_ids(rows: list[dict[str, Any]], tokenizer: Any) -> list[tuple[int, ...]]:
     chats = [row["prompt"] for row in rows]
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)
@@ -137,6 +151,7 @@ def save_model(model: str, folder: Path, endless: bool = True) -> None:
 
 def random_model(kind: str, vocabulary: int, *sizes: int) -> tuple[Any, Any]:
     """Its tokenizer has a token per word or sign, so prompts have about their usual length."""
+    import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -149,7 +164,9 @@ def random_model(kind: str, vocabulary: int, *sizes: int) -> tuple[Any, Any]:
     )
     keys = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
     shape = dict(zip(keys.split(), sizes, strict=True))
+    shape["head_dim"] = shape["hidden_size"] // shape["num_attention_heads"]
     config = AutoConfig.for_model(
         kind, vocab_size=vocabulary, tie_word_embeddings=True, max_position_embeddings=8192, **shape
     )
-    return tokenizer, AutoModelForCausalLM.from_config(config)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        return tokenizer, AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

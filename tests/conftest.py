@@ -32,6 +32,10 @@ def real_rows(name):
         return [json.loads(line) for line in lines]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pretend-gpu", action="store_true", help="rehearse the GPU tests on a CPU")
+
+
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

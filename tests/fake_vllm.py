@@ -56,7 +56,9 @@ class FakeVllm(ThreadingHTTPServer):
             return 400, {"error": "stop: List should have at most 4 items"}
         if route == "/v1/load_lora_adapter":
             base = AutoModelForCausalLM.from_pretrained(self.root)
-            self.models[body["lora_name"]] = peft.PeftModel.from_pretrained(base, body["lora_path"])
+            self.models[body["lora_name"]] = peft.PeftModel.from_pretrained(
+                base, body["lora_path"], torch_device="cpu"
+            )
             self.most_adapters = max(self.most_adapters, len(self.models) - 1)
         if route == "/v1/unload_lora_adapter":
             del self.models[body["lora_name"]]

@@ -21,7 +21,6 @@ from tests.test_offline import scored_rows
 from tests.test_resume import final
 from umbel.config import load_config
 from umbel.distributed.world import World
-from umbel.parts import _require_room
 
 SCRIPT = Path(__file__).with_name("ranks.py")
 STRATEGIES = "data_parallel", "fsdp"
@@ -250,11 +249,6 @@ def test_sigterm_to_torchrun_saves_the_last_finished_step(model_folder, strategy
 
 def test_groups_are_dealt_so_that_tokens_balance():
     assert World().dealt([5, 1, 9, 3, 2, 2], hands=2) == [1, 1, 0, 1, 1, 0]  # 11 tokens each
-
-
-def test_a_model_too_big_for_the_builtin_engine_is_sent_to_vllm():
-    with pytest.raises(umbel.InputError, match=r"140\.0 GB of the 80\.0 free.*needs vLLM"):
-        _require_room(140 * 10**9, 80 * 10**9)
 
 
 def test_the_same_config_runs_in_one_process(settings):

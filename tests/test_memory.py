@@ -100,6 +100,11 @@ def test_following_the_advice_gets_to_the_loading(settings, size, gigabytes, key
     assert "cannot load" in refusal_of(settings, gigabytes, **merge(keys, advice))
 
 
+def test_a_model_too_big_to_sample_from_on_one_device_is_sent_to_vllm(settings):
+    said = refusal_of(settings, 40, model=config_only("32B"))
+    assert 'with distributed.strategy = "fsdp" and sampling.engine = "vllm-server"' in said
+
+
 def test_the_check_can_be_waived_and_also_guards_main_memory(settings):
     assert "cannot load" in refusal_of(
         settings, model=config_only("3B"), memory={"check_fit": False}
