@@ -101,6 +101,8 @@ class LoggingConfig(Table):
     """Show them completions at the first step and then every so many. 0 is off."""
     groups: Int | None = Field(default=None, ge=0)
     """How many of a step's groups go to `completions.jsonl`. By default all."""
+    share_wandb: bool = False
+    """Log into the program's own `wandb.run`, opening it if there is none, and leave it open."""
 
     @field_validator("report_to", mode="before")
     @classmethod
