@@ -18,6 +18,7 @@ class Prompt:
     with_system: str | Messages  # the same with `data.system` added
     text: str  # exactly what the model reads
     ids: tuple[int, ...]
+    source: str | None = None  # the `name` of the source that the row is from
 
 
 @dataclass(frozen=True)

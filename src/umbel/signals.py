@@ -1,10 +1,15 @@
 """Ctrl-C and SIGTERM: both unwind the run, and neither lands in the middle of a write."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+
+_Handler = Callable[[int, Any], None]
+_installed: list[tuple[int, _Handler, Any]] = []  # a signal, our handler, and the one before it
+_forking = threading.local()
 
 
 class Terminated(BaseException):
@@ -84,12 +89,36 @@ class Postponed:
 
 
 @contextmanager
-def _handled(numbers: list[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def _handled(numbers: list[int], handler: _Handler) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         numbers = []  # only the main thread is ever interrupted
-    before = {number: signal.signal(number, handler) for number in numbers}
+    ours = [(number, handler, signal.signal(number, handler)) for number in numbers]
+    _installed.extend(ours)
     try:
         yield
     finally:
-        for number, previous in before.items():
+        for number, _, previous in ours:
             signal.signal(number, previous or signal.SIG_DFL)
+        _installed[:] = [each for each in _installed if each not in ours]
+
+
+def _before_fork() -> None:
+    """Python forgets a signal that reaches a child before its handlers are put right."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {each[0] for each in _installed})
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_child() -> None:
+    """A process that the user's code forks is no run, and gets the handlers it would have had."""
+    while _installed:
+        number, handler, previous = _installed.pop()
+        if signal.getsignal(number) == handler:
+            signal.signal(number, previous or signal.SIG_DFL)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

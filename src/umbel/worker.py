@@ -6,9 +6,11 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
@@ -35,8 +37,12 @@ class Worker:
         self._build = cloudpickle.dumps(build)
         self._process: subprocess.Popen[bytes] | None = None
         self._kill: Callable[[], Any] = lambda: None
+        self._owner, self._calls = os.getpid(), 0
+        self._folder = Path.cwd()  # the user's code may change directory before a restart
 
     def start(self) -> None:
+        if self._owner != os.getpid():  # a fork: the process and its replies are the parent's
+            self._owner, self._process, self._kill = os.getpid(), None, lambda: None
         if self._process is not None and self._process.poll() is None:
             return
         self.stop()
@@ -47,15 +53,18 @@ class Worker:
             stdout=subprocess.PIPE,
             pass_fds=[watched] if os.name == "posix" else [],
             start_new_session=True,
+            cwd=self._folder if self._folder.is_dir() else None,
         )
         os.close(watched)
-        self._kill = weakref.finalize(self, _kill, self._process, held)
+        self._kill = weakref.finalize(self, _kill, self._process, held, self._owner)
+        self._calls = 0
         self._exchange(pickle.dumps(sys.path) + pickle.dumps(self._build), None)
 
     def call(self, arguments: tuple[Any, ...], timeout_seconds: float | None) -> Any:
         """The function's result. Raises `TimeoutError` or `WorkerDied`. Starting is not timed."""
         self.start()
-        return self._exchange(cloudpickle.dumps(arguments), timeout_seconds)
+        self._calls += 1
+        return self._exchange(cloudpickle.dumps((self._calls, arguments)), timeout_seconds)
 
     def stop(self) -> None:
         self._kill()
@@ -75,7 +84,7 @@ class Worker:
         try:
             process.stdin.write(message)
             process.stdin.flush()
-            result = pickle.load(process.stdout)
+            number, result = pickle.load(process.stdout)
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
             self.stop()
             if expired.is_set():
@@ -88,12 +97,36 @@ class Worker:
             timer.cancel()
             if timeout_seconds:
                 timer.join()
+        if number != self._calls:
+            self.stop()
+            raise WorkerDied(f"its process answered call {number} in place of {self._calls}")
         if isinstance(result, InputError):
             raise result
         return result
 
 
-def _kill(process: "subprocess.Popen[bytes]", held: int) -> None:
+@contextmanager
+def only_this_process_returns() -> Iterator[None]:
+    """End a fork that would leave the user's code and go on as a second copy of its caller."""
+    caller, code = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() == caller:
+            raise
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            code = error.code or 0
+        else:
+            code = 1
+            traceback.print_exc()
+    finally:
+        if os.getpid() != caller:
+            os._exit(code)
+
+
+def _kill(process: "subprocess.Popen[bytes]", held: int, owner: int) -> None:
+    if os.getpid() != owner:
+        return
     family = []
     with suppress(psutil.Error):  # by descent as well as by group: a child may have left the group
         family = psutil.Process(process.pid).children(recursive=True)
@@ -120,25 +153,35 @@ def serve(watched: int) -> None:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    if os.name == "posix":  # a fork that held the pipe open would hide this process's death
+        os.register_at_fork(after_in_child=lambda: _disconnect(requests, replies))
     function = _attempt(lambda: pickle.loads(pickled_build)(), ())
-    _reply(replies, function if isinstance(function, InputError) else None)
+    _reply(replies, 0, function if isinstance(function, InputError) else None)
     with suppress(EOFError):
         while True:
-            _reply(replies, _attempt(function, pickle.load(requests)))
+            number, arguments = pickle.load(requests)
+            _reply(replies, number, _attempt(function, arguments))
+
+
+def _disconnect(*pipes: IO[bytes]) -> None:
+    with Path(os.devnull).open("r+b") as nothing:
+        for pipe in pipes:
+            os.dup2(nothing.fileno(), pipe.fileno())
 
 
 def _attempt(function: Any, arguments: tuple[Any, ...]) -> Any:
     try:
-        return function(*arguments)
+        with only_this_process_returns():
+            return function(*arguments)
     except InputError as error:
         return error
     except Exception as error:
         return InputError(f"A worker process failed. Fix this error.\n{user_traceback(error)}")
 
 
-def _reply(replies: IO[bytes], result: Any) -> None:
+def _reply(replies: IO[bytes], number: int, result: Any) -> None:
     sys.stdout.flush()
-    replies.write(cloudpickle.dumps(result))
+    replies.write(cloudpickle.dumps((number, result)))
     replies.flush()
 
 

@@ -83,6 +83,11 @@ class RewardConfig(Table):
     """Run it in a process of its own, and kill a call that takes longer, with its children."""
     on_error: Literal["stop", "skip"] | Float = "stop"
     """If it raises, crashes, times out or gives NaN: `stop`, `skip` (not scored), or a score."""
+    on_nan: Literal["skip"] | None = None
+    """`skip` takes NaN to mean not scored, as TRL does. By default it is an error."""
+    completions: Literal["text", "parsed"] | None = None
+    """What a batch function gets if the prompts are messages. By default a message with the whole
+    text; `text` gives strings; `parsed` uses the tokenizer's response template, as TRL does."""
 
     @field_validator("use")
     @classmethod

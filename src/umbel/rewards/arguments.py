@@ -2,13 +2,17 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from umbel.data.rows import Rows
 from umbel.errors import InputError
 from umbel.groups import Completion, Prompt
+from umbel.reasoning import Marks
+from umbel.rewards.columns import MISSING, reach, require_gold
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,18 @@ class Item:
     group: int
     prompt: Prompt
     completion: Completion
+    parsed: dict[str, Any] | None = None  # by the tokenizer's response template
 
 
-def _as_trl_gives_it(item: Item) -> Any:
+def _as_trl_gives_it(item: Item, parsed: bool = False) -> Any:
     if isinstance(item.prompt.given, str):
         return item.completion.text
-    return [{"role": "assistant", "content": item.completion.text}]
+    return [(parsed and item.parsed) or {"role": "assistant", "content": item.completion.text}]
+
+
+def _ground_truth(item: Item) -> Any:
+    found = (reach(item.prompt.row, name) for name in _GROUND_TRUTHS)
+    return next((value for value in found if value is not MISSING), None)
 
 
 _Getters = dict[str, Callable[[Item], Any]]
@@ -51,13 +61,30 @@ _OF_ONE: _Getters = {
     "row": lambda item: item.prompt.row,
     "prompt_text": lambda item: item.prompt.text,
 }
+_GROUND_TRUTHS = "ground_truth", "reward_model.ground_truth", "answer"
+# verl's `compute_score`. Its batch form has each name in the plural.
+_OF_VERL: _Getters = {
+    "solution_str": lambda item: item.completion.text,
+    "ground_truth": _ground_truth,
+    "data_source": lambda item: item.prompt.row.get("data_source"),
+    "extra_info": lambda item: item.prompt.row.get("extra_info"),
+}
+_COMPLETIONS = {"completion", "completions", "completion_ids"}
 LOGGERS = "log_extra", "log_metric", "log_warning"
 # TRL has no such arguments, so `**kwargs` does not get them.
 _ONLY_IF_NAMED = {"rows", "prompt_texts", "group_ids", "row", "prompt_text", "log_warning"}
+_ONLY_IF_NAMED |= {"reasoning_marks"}
 
 
 class Signature:
-    def __init__(self, function: Callable[..., Any], name: str, options: Collection[str]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        options: Collection[str],
+        form: str | None = None,
+    ) -> None:
+        """`form` is the config's `completions`."""
         self._name = name
         try:
             parameters = list(inspect.signature(function).parameters.values())
@@ -67,31 +94,54 @@ class Signature:
         self._named = {p.name for p in named} - set(options)
         self._required = [p.name for p in named if p.default is p.empty and p.name in self._named]
         self._builtin_needs = getattr(function, "required_columns", ())
+        self._single_values = getattr(function, "single_values", ())
         self._options = set(options)
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.one_at_a_time = "completion" in self._named and "completions" not in self._named
         self._getters = _OF_ONE if self.one_at_a_time else _OF_BATCH
-        self._ours = {*self._getters, *LOGGERS, "trainer_state"}
+        self._verls: dict[str, str] = {}  # by the argument's name
+        if self._named & {"solution_str", "solution_strs"} and not self._named & _COMPLETIONS:
+            self.one_at_a_time = "solution_str" in self._named
+            self._verls = {name + "s" * (not self.one_at_a_time): name for name in _OF_VERL}
+            self._getters = (_OF_ONE if self.one_at_a_time else _OF_BATCH) | {
+                argument: _OF_VERL[name] for argument, name in self._verls.items()
+            }
+        elif form and not self.one_at_a_time:
+            parsed = partial(_as_trl_gives_it, parsed=True)
+            getter = _OF_ONE["completion"] if form == "text" else parsed
+            self._getters = _OF_BATCH | {"completions": getter}
+        self._ours = {*self._getters, *LOGGERS, "trainer_state", "reasoning_marks"}
         self._ours -= _ONLY_IF_NAMED - self._named
         if any(p.kind is p.POSITIONAL_ONLY for p in parameters) or not (
-            self._takes_all or self._named & {"completion", "completions", "completion_ids"}
+            self._takes_all or self._verls or self._named & _COMPLETIONS
         ):
             raise InputError(
                 f"reward {name!r} takes {inspect.signature(function)}, but arguments are passed by "
                 "name. Name one `completion` for a single text, or `completions` for a list."
             )
+        self.takes_completions = "completions" in self._named
         self.loggers = [logger for logger in LOGGERS if self._wants(logger)]
 
     @property
     def columns(self) -> set[str]:
         """The columns that the function is known to read."""
-        return self._named.union(*self._builtin_needs) - self._ours - {"prompt", "completion"}
+        needs = {name for choices in self._needs for name in choices}
+        needs |= {name.partition(".")[0] for name in needs}
+        return needs | self._named - self._ours - {"prompt", "completion"}
+
+    @property
+    def _needs(self) -> list[tuple[str, ...]]:
+        """Columns that are not simply arguments. Of those in a tuple, any one will do."""
+        required = {self._verls.get(name) for name in self._required}
+        verls = {"ground_truth": _GROUND_TRUTHS, "data_source": ("data_source",)}
+        return [*self._builtin_needs, *(verls[name] for name in verls if name in required)]
 
     def check(self, rows: Rows, warn: Callable[[str], None]) -> None:
         """Raise unless `rows` have every column that the function needs."""
         needed_by = f"reward {self._name!r}"
-        for choices in self._builtin_needs:
-            rows.require(choices, needed_by, "Add it, or name yours in the reward's options.")
+        fix = "Add it." if self._verls else "Add it, or name yours in the reward's options."
+        for choices in self._needs:
+            require_gold(rows, choices, needed_by, fix, choices[0] in self._single_values)
         for column in (name for name in self._required if name not in self._ours):
             if column == "labels" and column not in rows.columns and "answer" in rows.columns:
                 warn(f"reward {self._name!r} needs `labels`, and gets the column 'answer'.")
@@ -104,14 +154,14 @@ class Signature:
                 )
             rows.require([column], needed_by, "Add it, or rename the function's argument.")
         whole = "row" if self.one_at_a_time else "rows"
-        for column in self._ours.intersection(rows.columns) - {"prompt"}:
+        for column in self._ours.intersection(rows.columns) - {"prompt", *self._verls}:
             if column in self._named - _ONLY_IF_NAMED or column in ("row", "rows"):
                 warn(
                     f"reward {self._name!r} gets umbel's {column!r}, not the data's column of that "
                     f"name. It can read the column from the argument `{whole}`."
                 )
 
-    def arguments(self, items: Sequence[Item], state: TrainerState) -> dict[str, Any]:
+    def arguments(self, items: Sequence[Item], state: TrainerState, marks: Marks) -> dict[str, Any]:
         """The keywords of one call, but for the loggers. They are copies, and may be changed."""
         getters = {name: get for name, get in self._getters.items() if name in self._ours}
         columns = dict.fromkeys(column for item in items for column in item.prompt.row)
@@ -127,8 +177,22 @@ class Signature:
             if self._wants(name)
         }
         arguments = {name: each[0] if self.one_at_a_time else each for name, each in values.items()}
-        return arguments | ({"trainer_state": state} if self._wants("trainer_state") else {})
+        whole = {"trainer_state": state, "reasoning_marks": marks}
+        return arguments | {n: v for n, v in whole.items() if n in self._ours and self._wants(n)}
 
     def _wants(self, name: str) -> bool:
         unnamed_too = self._takes_all and name not in self._options
         return name in self._named or (unnamed_too and (name in self._ours or name not in LOGGERS))
+
+
+def seems_to_read_strings(function: Any) -> bool:
+    """Whether `completions` is annotated as a list of strings, and no `content` is ever named."""
+    parameter = inspect.signature(function).parameters.get("completions")
+    if not parameter or not re.fullmatch(r"[\w.]+\[str\]", str(parameter.annotation)):
+        return False
+    target = function.func if isinstance(function, partial) else function
+    try:
+        source = inspect.getsource(target if inspect.isroutine(target) else type(target))
+    except (OSError, TypeError):
+        return False
+    return not re.search(r"""["']content["']""", source)

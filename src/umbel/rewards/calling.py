@@ -5,10 +5,12 @@ import inspect
 import math
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from umbel.errors import InputError, brief, user_traceback
+from umbel.worker import only_this_process_returns
 
 T = TypeVar("T")
 
@@ -36,6 +38,7 @@ class Call:
     arguments: dict[str, Any]
     loggers: Sequence[str]
     count: int | None  # completions in the call; `None` if the function takes a single one
+    skips_nan: bool = False
 
 
 @dataclass
@@ -86,14 +89,15 @@ class Caller:
         waiting = []
         for call, outcome in zip(calls, outcomes, strict=True):
             try:
-                returned = self._function(**call.arguments, **_loggers(call, outcome))
+                with only_this_process_returns():
+                    returned = self._function(**call.arguments, **_loggers(call, outcome))
             except (Exception, SystemExit) as error:
                 outcome.scores = _after_error(error)
                 continue
             if inspect.isawaitable(returned):
                 waiting.append(_finish(returned, call, outcome, timeout_seconds))
             else:
-                outcome.scores = _checked(returned, call)
+                outcome.scores = _checked(returned, call, outcome)
         if waiting:
             self._loop.run(_gather(waiting))
         return outcomes
@@ -112,11 +116,12 @@ async def _finish(
 ) -> None:
     try:
         async with asyncio.timeout(timeout_seconds) as deadline:
-            returned = await pending
+            with only_this_process_returns():
+                returned = await pending
     except (Exception, SystemExit) as error:
         outcome.scores = timed_out(timeout_seconds) if deadline.expired() else _after_error(error)
     else:
-        outcome.scores = _checked(returned, call)
+        outcome.scores = _checked(returned, call, outcome)
 
 
 def _after_error(error: BaseException) -> list[Score] | Failure:
@@ -146,16 +151,27 @@ def _loggers(call: Call, outcome: Outcome) -> dict[str, Callable[..., None]]:
     return {name: offered[name] for name in call.loggers}  # type: ignore[misc]
 
 
-def _checked(returned: Any, call: Call) -> list[Score]:
-    if call.count is None:
-        return [_score(returned)]
+def _checked(returned: Any, call: Call, outcome: Outcome) -> list[Score]:
+    values = [returned] if call.count is None else _listed(returned, call)
+    tables = [value if isinstance(value, Mapping) else {} for value in values]
+    for key in dict.fromkeys(key for table in tables for key in table if key != "score"):
+        column = outcome.extras[str(key)] = [table.get(key) for table in tables]
+        numbers = [_score(value, skips_nan=False) for value in column]
+        outcome.metrics += [(str(key), each) for each in numbers if isinstance(each, float)]
+    return [
+        _score(table.get("score", value), call.skips_nan)
+        for value, table in zip(values, tables, strict=True)
+    ]
+
+
+def _listed(returned: Any, call: Call) -> list[Any]:
     values = returned.tolist() if hasattr(returned, "tolist") else returned
     if isinstance(values, str | bytes | Mapping | set) or not hasattr(values, "__iter__"):
         raise InputError(
             f"reward {call.name!r} returned {brief(returned)} for {call.count} completions. Return "
             "a list with a score for each, or name the argument `completion` to get one at a time."
         )
-    scores = [_score(value) for value in values]
+    scores = list(values)
     if len(scores) != call.count:
         raise InputError(
             f"reward {call.name!r} returned {len(scores)} scores for {call.count} completions. "
@@ -164,14 +180,18 @@ def _checked(returned: Any, call: Call) -> list[Score]:
     return scores
 
 
-def _score(value: Any) -> Score:
+def _score(value: Any, skips_nan: bool) -> Score:
     if value is None:
         return None
-    try:
-        score = math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        score = math.nan
-    if math.isfinite(score):
-        return score
-    shown = "NaN" if isinstance(value, float) and math.isnan(value) else brief(value)
+    if isinstance(value, Mapping):
+        return Failure(f"returned {brief(value)}. Put the score under the key 'score'.")
+    shown = brief(value)
+    if not isinstance(value, str | bytes):
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            if math.isfinite(score := float(value)):
+                return score
+            if math.isnan(score):
+                if skips_nan:
+                    return None
+                shown = "NaN"
     return Failure(f"returned {shown}. A score is a finite number, or None for not scored.")

@@ -1,23 +1,29 @@
 """One reward: how its completions are cut into calls, and what a failed call costs."""
 
+import os
 import pickle
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import chdir
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from umbel.config.schema import RewardConfig
 from umbel.data.rows import Rows
 from umbel.errors import InputError, brief
-from umbel.rewards.arguments import Item, Signature, TrainerState
+from umbel.reasoning import Marks
+from umbel.rewards.arguments import Item, Signature, TrainerState, seems_to_read_strings
 from umbel.rewards.builtin.base import Builtin
 from umbel.rewards.calling import Call, Caller, EventLoop, Failure, Outcome, Score
 from umbel.rewards.loading import is_async, load_function
 from umbel.rewards.pool import Pool
 
 Unit = list[int]  # the items of one call, by their place in the step
+_LIST_FOR_STRING = re.compile(r"""^(Type|Attribute)Error.*(['"]list['"]|not list|list found)""")
 
 
 @dataclass
@@ -42,9 +48,14 @@ class Reward:
         self.config, self.name = config, name
         self._key, self._warn = key, warn
         self._warned: set[str] = set()
-        self._function = function = load_function(config.use, config.options, key)
+        self._has_scored = False
+        # Its file may change directory. Until it scores, paths still mean what the user typed.
+        with chdir(start := Path.cwd()):
+            self.function = function = load_function(config.use, config.options, key)
+            self._moved_to = None if Path.cwd() == start else Path.cwd()
+        self.form = "text" if isinstance(function, Builtin) else config.completions
         bound = function.keywords if isinstance(function, partial) else ()
-        self._signature = Signature(function, name, bound)
+        self._signature = Signature(function, name, bound, self.form)
         self.columns, self.is_async = self._signature.columns, is_async(function)
         self.is_judge = isinstance(function, Builtin) and function.__name__ == "judge"
         self._pool = self._make_pool() if config.workers or config.timeout_seconds else None
@@ -58,10 +69,12 @@ class Reward:
     def close(self) -> None:
         if self._pool:
             self._pool.close()
-        if isinstance(self._function, Builtin):
-            self._function.close()
+        if isinstance(self.function, Builtin):
+            self.function.close()
 
-    def score(self, items: Sequence[Item], state: TrainerState) -> Report:
+    def score(self, items: Sequence[Item], state: TrainerState, marks: Marks) -> Report:
+        if not self._has_scored:
+            self._before_first_call(items)
         report = Report([None] * len(items))
         units = [list(range(len(items)))]
         if self._signature.one_at_a_time:
@@ -69,7 +82,7 @@ class Reward:
         elif (self.config.workers or 1) > 1:
             units = _by_group(units[0], items)
         while units:
-            calls = [self._call([items[index] for index in unit], state) for unit in units]
+            calls = [self._call([items[index] for index in unit], state, marks) for unit in units]
             outcomes = self._run(calls, self.config.timeout_seconds)
             again = []
             for unit, outcome in zip(units, outcomes, strict=True):
@@ -81,10 +94,35 @@ class Reward:
             units = again
         return report
 
-    def _call(self, items: list[Item], state: TrainerState) -> Call:
+    def _before_first_call(self, items: Sequence[Item]) -> None:
+        self._has_scored = True
+        if self._moved_to and not self._pool:
+            os.chdir(self._moved_to)
+        if self._gets_messages(items) and seems_to_read_strings(self.function):
+            self._warn_once("messages", f"reward {self.name!r}: {self._about_messages()}")
+
+    def _call(self, items: list[Item], state: TrainerState, marks: Marks) -> Call:
         count = None if self._signature.one_at_a_time else len(items)
-        arguments = self._signature.arguments(items, state)
-        return Call(self.name, arguments, self._signature.loggers, count)
+        arguments = self._signature.arguments(items, state, marks)
+        skips_nan = self.config.on_nan == "skip"
+        return Call(self.name, arguments, self._signature.loggers, count, skips_nan)
+
+    def _gets_messages(self, items: Sequence[Item]) -> bool:
+        has_chats = any(not isinstance(item.prompt.given, str) for item in items)
+        return has_chats and self.form != "text" and self._signature.takes_completions
+
+    def _about_messages(self) -> str:
+        return (
+            "The prompts are messages, so each of `completions` is a list with one message, not a "
+            f'string. Read completion[0]["content"], or set {self._key}.completions = "text".'
+        )
+
+    def _explained(self, failure: Failure, items: Sequence[Item]) -> Failure:
+        """With the likely cause, if the function took a list of messages for a string."""
+        about_a_list = _LIST_FOR_STRING.search(failure.cause.rpartition("\n")[2])
+        if about_a_list and self._gets_messages(items):
+            return replace(failure, cause=f"{failure.cause}\n{self._about_messages()}")
+        return failure
 
     def _worth_narrowing(self, outcome: Outcome) -> bool:
         """One completion may have spoilt the call, or there were too many for the time limit."""
@@ -96,9 +134,10 @@ class Reward:
     def _take(self, outcome: Outcome, unit: Unit, items: Sequence[Item], report: Report) -> None:
         scores: list[Score]
         if isinstance(outcome.scores, Failure):
+            failure = self._explained(outcome.scores, items)
             if len(unit) > 1:
-                raise self._stop(outcome.scores, f"on {len(unit)} completions")
-            scores = [outcome.scores]
+                raise self._stop(failure, f"on {len(unit)} completions")
+            scores = [failure]
         else:
             scores = outcome.scores
         for index, score in zip(unit, scores, strict=True):

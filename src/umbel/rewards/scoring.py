@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -11,26 +12,35 @@ from typing import Any
 from umbel.config.schema import RewardConfig, ScoringConfig
 from umbel.data.rows import Rows
 from umbel.errors import InputError, suggestion
-from umbel.groups import Group, Round, ScoredGroup
+from umbel.groups import Completion, Group, Prompt, Round, ScoredGroup
 from umbel.objective.advantages import Scores, scored
+from umbel.reasoning import COMMON_MARKS, Marks
 from umbel.rewards.arguments import Item, TrainerState
 from umbel.rewards.calling import EventLoop
 from umbel.rewards.combining import combined, normalised
 from umbel.rewards.loading import default_name
+from umbel.rewards.messages import parsed_message
 from umbel.rewards.reward import Report, Reward
+from umbel.special_tokens import marks_of
 
 
 class Scorer:
     def __init__(
-        self, configs: Sequence[RewardConfig], scoring: ScoringConfig, warn: Callable[[str], None]
+        self,
+        configs: Sequence[RewardConfig],
+        scoring: ScoringConfig,
+        warn: Callable[[str], None],
+        tokenizer: Callable[[], Any] | None = None,
     ) -> None:
+        """`tokenizer` gives the policy's, and is not called before there is something to score."""
+        self._tokenizer = tokenizer
         self._combine, self._loop = scoring.combine, EventLoop()
-        self._rewards = [
+        self.rewards = [
             Reward(config, name, f"rewards.{number}", self._loop, warn)
             for number, (config, name) in enumerate(zip(configs, _names(configs), strict=True))
         ]
-        self.columns = {column for reward in self._rewards for column in reward.columns}
-        self.weights = weights = {reward.name: reward.config.weight for reward in self._rewards}
+        self.columns = {column for reward in self.rewards for column in reward.columns}
+        self.weights = weights = {reward.name: reward.config.weight for reward in self.rewards}
         self.main = scoring.main or max(weights, key=lambda name: weights[name], default="")
         self._pass_score = scoring.pass_score
         if self.main and self.main not in weights:
@@ -42,31 +52,31 @@ class Scorer:
     @property
     def judges(self) -> int:
         """How many of the rewards ask a server about each completion."""
-        return sum(reward.is_judge for reward in self._rewards)
+        return sum(reward.is_judge for reward in self.rewards)
 
     def passes(self, group: ScoredGroup) -> list[float]:
         """1 or 0 for each completion that the main reward scored."""
         return [float(s >= self._pass_score - 1e-9) for s in scored(group.rewards[self.main])]
 
     def check(self, rows: Rows) -> None:
-        for reward in self._rewards:
+        for reward in self.rewards:
             reward.check(rows)
 
     def close(self) -> None:
         self._loop.close()
-        for reward in self._rewards:
+        for reward in self.rewards:
             reward.close()
 
     def score(self, groups: Sequence[Group], state: TrainerState) -> Round:
         items = [
-            Item(number, group.prompt, completion)
+            Item(number, group.prompt, completion, self._parsed(group.prompt, completion))
             for number, group in enumerate(groups)
             for completion in group.completions
         ]
         reports = self._reports(items, state)
         by_reward = {
             reward.name: _regroup(report.scores, groups)
-            for reward, report in zip(self._rewards, reports, strict=True)
+            for reward, report in zip(self.rewards, reports, strict=True)
         }
         extras = self._extras(reports, groups, len(items))
         rewarded = [
@@ -85,10 +95,10 @@ class Scorer:
     def combine(self, groups: Sequence[ScoredGroup]) -> tuple[ScoredGroup, ...]:
         """`groups` with their scores made anew from their rewards, as one step."""
         # Each is [rewards, groups, completions].
-        raw = [[group.rewards[reward.name] for group in groups] for reward in self._rewards]
+        raw = [[group.rewards[reward.name] for group in groups] for reward in self.rewards]
         scaled = [
             normalised(scores, reward.config.normalize)
-            for reward, scores in zip(self._rewards, raw, strict=True)
+            for reward, scores in zip(self.rewards, raw, strict=True)
         ]
         return tuple(
             replace(
@@ -99,19 +109,30 @@ class Scorer:
             for n, group in enumerate(groups)
         )
 
+    @cached_property
+    def _marks(self) -> Marks:
+        return marks_of(self._tokenizer()) if self._tokenizer else COMMON_MARKS
+
+    def _parsed(self, prompt: Prompt, completion: Completion) -> dict[str, Any] | None:
+        wanted = any(reward.form == "parsed" for reward in self.rewards)
+        if wanted and self._tokenizer and not isinstance(prompt.given, str):
+            return parsed_message(self._tokenizer(), prompt, completion)
+        return None
+
     def _reports(self, items: list[Item], state: TrainerState) -> list[Report]:
         """Async rewards wait side by side, while the others take their turns on this thread."""
-        waiting = [reward for reward in self._rewards if reward.is_async]
+        waiting = [reward for reward in self.rewards if reward.is_async]
+        given = items, state, self._marks
         with ThreadPoolExecutor(max(1, len(waiting))) as threads:
             try:
-                futures = {reward: threads.submit(reward.score, items, state) for reward in waiting}
-                done = {r: r.score(items, state) for r in self._rewards if r not in futures}
+                futures = {reward: threads.submit(reward.score, *given) for reward in waiting}
+                done = {r: r.score(*given) for r in self.rewards if r not in futures}
                 done |= {reward: future.result() for reward, future in futures.items()}
             except BaseException:
                 self.close()  # or leaving the executor would wait for them
                 raise
-        reports = [done[reward] for reward in self._rewards]
-        for reward, report in zip(self._rewards, reports, strict=True):
+        reports = [done[reward] for reward in self.rewards]
+        for reward, report in zip(self.rewards, reports, strict=True):
             lowest = min(scored(report.scores), default=0)
             if self._combine in ("product", "geometric_mean") and lowest < 0 < reward.config.weight:
                 raise InputError(
@@ -121,7 +142,7 @@ class Scorer:
         return reports
 
     def _totals(self, by_reward: Sequence[Scores]) -> tuple[float | None, ...]:
-        weights = [reward.config.weight for reward in self._rewards]
+        weights = [reward.config.weight for reward in self.rewards]
         return tuple(
             combined(each, weights, self._combine) for each in zip(*by_reward, strict=True)
         )
@@ -130,7 +151,7 @@ class Scorer:
         self, reports: list[Report], groups: Sequence[Group], count: int
     ) -> dict[str, list[tuple[Any, ...]]]:
         extras: dict[str, list[tuple[Any, ...]]] = {}
-        for reward, report in zip(self._rewards, reports, strict=True):
+        for reward, report in zip(self.rewards, reports, strict=True):
             for column, values in report.extras.items():
                 name = f"{reward.name}/{column}" if column in extras else column
                 extras[name] = _regroup([values.get(index) for index in range(count)], groups)
@@ -139,7 +160,7 @@ class Scorer:
     def _metrics(self, reports: list[Report]) -> dict[str, float]:
         metrics: dict[str, float] = {}
         logged = defaultdict(list)
-        for reward, report in zip(self._rewards, reports, strict=True):
+        for reward, report in zip(self.rewards, reports, strict=True):
             if reward.config.on_error != "stop":
                 metrics[f"failures/{reward.name}"] = report.failures
             for name, value in report.metrics:

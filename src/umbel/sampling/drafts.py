@@ -18,6 +18,7 @@ from umbel.native.library import Library
 from umbel.randomness import keyed
 from umbel.sampling.choosing import choose_tokens
 from umbel.sampling.engine import Request
+from umbel.special_tokens import visible_text
 from umbel.transfers import upload
 
 
@@ -135,5 +136,5 @@ def has_stopped(ids: list[int], stops: Sequence[str], tokenizer: Any) -> bool:
 
 
 def text_of(ids: Sequence[int], ending: Ending, tokenizer: Any) -> str:
-    written = list(ids[:-1] if ending == "eos" else ids)
-    return tokenizer.decode(written, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    """What rewards read, whichever engine sampled it."""
+    return visible_text(ids[:-1] if ending == "eos" else ids, tokenizer)

@@ -3,14 +3,15 @@
 import re
 from typing import Any
 
-from umbel.rewards.builtin.base import text_of
+from umbel.reasoning import COMMON_MARKS, Marks
+from umbel.rewards.builtin.base import whole_text
 
 _REASONING = re.compile(r"<think>(?!.*<think>).*</think>", re.DOTALL)
 
 
 def think_format_reward(completions: list[Any], **_: Any) -> list[float]:
     """1 if the completion opens with one closed `<think>` block."""
-    return [float(bool(_REASONING.match(text_of(each)))) for each in completions]
+    return [float(bool(_REASONING.match(whole_text(each)))) for each in completions]
 
 
 class SoftOverlongPunishment:
@@ -24,7 +25,7 @@ class SoftOverlongPunishment:
 
 
 class ReasoningAccuracy:
-    """The built-in `math` on what follows `</think>`, and 0 where that never comes."""
+    """The built-in `math` on what follows the reasoning, and 0 where there is none."""
 
     required_columns = (("solution",),)
 
@@ -33,9 +34,12 @@ class ReasoningAccuracy:
 
         self._math = math(column="solution")
 
-    def __call__(self, completions: list[Any], **columns: Any) -> list[float | None]:
-        parts = [text_of(each).rpartition("</think>") for each in completions]
-        return self._math([answer if closed else "" for _, closed, answer in parts], **columns)
+    def __call__(
+        self, completions: list[Any], reasoning_marks: Marks = COMMON_MARKS, **columns: Any
+    ) -> list[float | None]:
+        texts = map(whole_text, completions)
+        reasoned = [text if reasoning_marks.split(text).reasoning else "" for text in texts]
+        return self._math(reasoned, reasoning_marks=reasoning_marks, **columns)
 
 
 _BY_NAME: dict[str, dict[str, Any]] = {
@@ -45,6 +49,7 @@ _BY_NAME: dict[str, dict[str, Any]] = {
     "get_soft_overlong_punishment": {"use": f"{__name__}.SoftOverlongPunishment"},
 }
 NAMES = list(_BY_NAME)
+AS_TRL_CALLS = {"completions": "parsed", "on_nan": "skip"}  # keys for every entry of `rewards`
 
 
 def named_reward(name: str) -> dict[str, Any] | None:
@@ -56,7 +61,8 @@ def named_reward(name: str) -> dict[str, Any] | None:
 
 
 def model_reward(model: Any, tokenizer: Any = None) -> dict[str, Any]:
-    """TRL scores by logit 0, on the prompt and the completion."""
+    """TRL scores by logit 0, on the prompt and the whole completion."""
     name = getattr(model, "name_or_path", model).rpartition("/")[2] or "reward_model"
-    options = {"model": model, "label": 0} | ({} if tokenizer is None else {"tokenizer": tokenizer})
+    options = {"model": model, "label": 0, "with_reasoning": True}
+    options |= {} if tokenizer is None else {"tokenizer": tokenizer}
     return {"use": "reward_model", "name": name, "options": options}

@@ -1,45 +1,108 @@
-"""Find the answer that a text marks as final."""
+"""Find the answer that a text gives. The text is what follows the reasoning."""
 
 import re
+from dataclasses import dataclass
+from typing import Literal
 
-_OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{|<answer>|(?<!#)####(?!#)")
+_MARKER = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?=[^\s{]))|<answer>|(?<!#)####(?!#)")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_HEADING = re.compile(r"\s*(Step\s+\d+|\d+\.\s+[A-Za-z])")
+_UNBRACED = re.compile(r"[^$\n]*")
+_HASHED = re.compile(r"\s*([^\n]*?)(?:</answer>|$)", re.MULTILINE)
+_NUMBERED_HEADING = re.compile(r"\W*(?:(?:Step|Part|Case)\s+\d+|\d+[.):]\**\s+\**[^\W\d])")
+_TITLE = re.compile(r"[^\w\\$€£(-]*[^\W\d_]{2}")
+_STATED = re.compile(
+    r"(?i)\banswer\b\**(?:(?P<verb> (?:is|would be|will be|should be|must be)\b)\**:?|:)"
+    r"(?:\*\*(?=\s))?\s*(?:(?:approximately|about|exactly|option|choice) )?"
+    r"(?P<clause>(?:[^\n.!?]|[.!?](?!\s|$)){1,300})"
+)
+_VALUE_FIRST = re.compile(r"[\W_]*(?:\d|\\[a-z]|[A-Za-z]\b(?! [a-z]{2}))")
+_SECOND_THOUGHTS = re.compile(
+    r"(?i)\b(?:wait|actually|no|not|but|however|sorry|oops|or|maybe|perhaps|instead|rather|"
+    r"correction|wrong|mistake)\b"
+)
+_CONCLUDING = re.compile(
+    r"(?i)\b(?:wait|actually|no|not|but|so|thus|therefore|hence|then|rather|instead|answer|"
+    r"giv\w+|mean\w*)\b"
+)
+_STYLE = re.compile(
+    r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:bf|rm|it|sf)|mbox|bm|boldsymbol|underline)"
+    r"\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
+)
+_WRAPPERS = (
+    *((mark, mark) for mark in ("**", "__", "*", "_", "`", '"', "$$", "$")),
+    ("\\(", "\\)"),
+    ("\\[", "\\]"),
+    ("\N{LEFT DOUBLE QUOTATION MARK}", "\N{RIGHT DOUBLE QUOTATION MARK}"),
+)
+_LONGEST_GAP = 80
 
 
-def after_reasoning(text: str) -> str:
-    """What follows the reasoning, if there is any. A guess made on the way is no answer."""
-    return re.split(r"</(?:think|reasoning)>", text)[-1]
+@dataclass(frozen=True)
+class Answer:
+    # Several, if the text lists them. None, if a marker is never closed or tags offer a choice.
+    parts: tuple[str, ...]
+    # By a marker; by "the answer is"; as all that there is; or not at all: then it is the text.
+    found: Literal["marked", "stated", "bare", "prose"]
+    boxed: bool = False
+
+    @property
+    def text(self) -> str:
+        return ", ".join(self.parts)
 
 
-def marked_answer(text: str) -> str | None:
-    r"""The last answer marked by `\boxed{}`, `<answer>` or `####`, or `None` if there is none.
+def find_answer(text: str, in_words: bool = False) -> Answer:
+    r"""What the last `\boxed{}`, `<answer>` or `####` marks, or else what the text states.
 
-    It is empty if the marker is never closed, or if answer tags offer a choice.
+    `in_words` says that the answer may be a word, which could otherwise be a heading or prose.
     """
-    text = after_reasoning(text)
-    if len({answer.strip() for answer in _TAGGED.findall(text)}) > 1:
-        return ""
-    for opening in reversed(list(_OPENING.finditer(text))):
-        rest = text[opening.end() :]
-        if opening[0] == "####":
-            if _HEADING.match(rest):  # Markdown
-                continue
-            return re.split(r"\n|</answer>", rest.strip(), maxsplit=1)[0]
-        if opening[0] == "<answer>":
-            return rest.partition("</answer>")[0].strip()
-        return braced(rest) or ""
-    return None
+    if marked := marked_answer(text, in_words):
+        # A box in the working yields to what the text goes on to call its final answer.
+        rest = _MARKER.split(text)[-1] if marked.boxed and "</answer>" not in text else ""
+        _, *final = re.split(r"(?i)final (?=answer)", rest)
+        stated = _stated(final[-1], in_words=False) if final else None
+        return Answer((stated,), "stated") if stated else marked
+    if stated := _stated(text, in_words):
+        return Answer((stated,), "stated")
+    text = text.strip()
+    return Answer((text,), "prose" if "\n" in text or has_words(text) else "bare")
 
 
-def braced(text: str) -> str | None:
-    """`text` up to the brace that closes one opened just before it."""
+def undecorated(text: str, boxed: bool = False) -> str:
+    """Without the emphasis, quotes and delimiters around it, or the stop after it."""
+    before = None
+    while before != text:
+        before, text = text, text.strip().removesuffix(".").removesuffix("。")
+        text = text if boxed else text.removesuffix("!")  # in a box it is a factorial
+        for opening, closing in _WRAPPERS:
+            inside = text[len(opening) : -len(closing)]
+            is_wrapped = text.startswith(opening) and text.endswith(closing)
+            if is_wrapped and inside and not re.search(rf"(?<!\\){re.escape(closing)}", inside):
+                text = inside
+    return text
+
+
+def unstyled(text: str) -> str:
+    r"""With `\text{a}` and the like written as `a`."""
+    return _STYLE.sub(r"\1", _STYLE.sub(r"\1", text))
+
+
+def has_words(text: str) -> bool:
+    """Whether it is language, and not only mathematics."""
+    text = re.sub(r"\\(?:begin|end)\{\w+\*?\}(?:\{\w+\})?|\\[a-zA-Z]+", " ", _STYLE.sub(" ", text))
+    words = re.findall(
+        r"(?i)[a-z]{3,}|\b(?:i[snt]|so|o[fn]|to|we)\b|[\u0400-\u1cff\u3040-\ud7ff]", text
+    )
+    return not {"sqrt", "sin", "cos", "tan", "log", "exp"}.issuperset(words)
+
+
+def braced(text: str, start: int = 0) -> str | None:
+    """`text` from `start` up to the brace that closes one opened just before it."""
     depth = 1
-    for match in _BRACE.finditer(text):
+    for match in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(match[0], 0)
         if not depth:
-            return text[: match.start()].strip()
+            return text[start : match.start()]
     return None
 
 
@@ -52,3 +115,82 @@ def unfenced(text: str) -> str:
     """The inside of a Markdown code block, if that is all there is."""
     match = re.fullmatch(r"```\w*\s(.*)```", text.strip(), re.DOTALL)
     return (match[1] if match else text).strip()
+
+
+def marked_answer(text: str, in_words: bool) -> Answer | None:
+    """The answer in the last marker that is no Markdown heading, if there is one."""
+    if len({undecorated(answer) for answer in _TAGGED.findall(text)}) > 1:
+        return Answer((), "marked")
+    markers = list(_MARKER.finditer(text))
+    titles = []
+    while markers:
+        marker = markers.pop()
+        if marker[0] == "<answer>":
+            inside = unfenced(text[marker.end() :].partition("</answer>")[0])
+            return Answer((_stated(inside, in_words) or inside,), "marked")
+        if marker[0] != "####":
+            return Answer(_listed_boxes(text, [*markers, marker]), "marked", boxed=True)
+        hashed = _HASHED.match(text, marker.end())
+        assert hashed
+        line, has_body = hashed[1].strip(), bool(text[hashed.end() : hashed.end() + 99].strip())
+        if _NUMBERED_HEADING.match(line):
+            continue
+        is_outranked = markers and markers[-1][0] != "####"
+        if not _TITLE.match(line) and not (has_body and is_outranked and has_words(line)):
+            return Answer((line,), "marked")
+        titles.append(line)
+    if in_words and titles and not _stated(text, in_words):
+        return Answer((titles[0],), "marked")
+    return None
+
+
+def _listed_boxes(text: str, markers: list[re.Match[str]]) -> tuple[str, ...]:
+    """The last box, and those before it that form a list with it."""
+    parts: list[str] = []
+    following = None
+    for marker in reversed(markers):
+        if not marker[0].startswith("\\"):
+            break
+        start = marker.end()
+        if marker[0].endswith("{"):
+            inside = braced(text[start:following])
+        else:
+            inside = _UNBRACED.findall(text[start:following])[0]
+        if inside is None:
+            break
+        if following and not _joins_a_list(text[start + len(inside) + 1 : following]):
+            break
+        parts.append(inside.strip())
+        following = marker.start()
+    return tuple(dict.fromkeys(reversed(parts)))
+
+
+def _joins_a_list(gap: str) -> bool:
+    """Whether the text between two boxes sets them side by side, as `and` does and `so` not."""
+    if len(gap) > _LONGEST_GAP or re.search(r"\\(?:[rR]ightarrow|implies|to|approx)\b", gap):
+        return False
+    gap = re.sub(r"\\[a-zA-Z]+|\\.|[$*{}&]", " ", unstyled(gap))
+    if gap.strip() == "=" or _CONCLUDING.search(gap):
+        return False
+    words = re.findall(r"[^\W\d_]{2,}", gap.casefold())
+    if {"or", "maybe", "perhaps", "possibly", "alternatively"}.intersection(words):
+        return len(words) <= 7
+    if "and" in words or "," in gap:
+        return len(words) <= 3 and not re.search(r"\.\s+\w", gap)
+    return not words and not re.search(r"\d\s*[-+/]|[-+/]\s*\d", gap)
+
+
+def _stated(text: str, in_words: bool) -> str | None:
+    """What follows the last "the answer is", unless the text goes on to work or to doubt."""
+    for statement in list(_STATED.finditer(text))[-1:]:
+        clause, rest = statement["clause"].strip(), text[statement.end() :]
+        if not in_words and not _VALUE_FIRST.match(clause):
+            return None
+        if in_words or re.search(r"\d", rest):
+            is_working = not statement["verb"] and ("=" in clause or len(clause.split()) > 3)
+            if _SECOND_THOUGHTS.search(rest) and (not in_words or len(rest) < _LONGEST_GAP):
+                return None
+            if is_working and not in_words:
+                return None
+        return re.split(r",? (?:because|since|as)\b", clause)[0]
+    return None

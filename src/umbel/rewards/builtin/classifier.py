@@ -1,5 +1,6 @@
 """The `reward_model` reward: a sequence classifier with its own tokenizer."""
 
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import PositiveInt
@@ -20,8 +21,9 @@ def reward_model(
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     revision: str | None = None,
     trust_remote_code: bool = False,
+    with_reasoning: bool = False,
 ) -> Builtin:
-    """The classifier's logit, or probability, for `label` on the prompt and the completion."""
+    """The classifier's logit, or probability, for `label` on the prompt and the final answer."""
     from pydantic import ValidationError
 
     from umbel.config.schema import ModelConfig
@@ -39,4 +41,4 @@ def reward_model(
             "reward_model, options model and tokenizer: each is a Hub id or a folder. Name one."
         ) from None
     classifier = Classifier(source, device, dtype, label, probability, reads == "both", batch_size)
-    return Builtin("reward_model", classifier.score)
+    return Builtin("reward_model", partial(classifier.score, with_reasoning=with_reasoning))

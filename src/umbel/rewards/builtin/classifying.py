@@ -10,7 +10,7 @@ from umbel.errors import InputError, suggestion
 from umbel.model.forwards import evaluating
 from umbel.model.hardware import choose_device, choose_dtype
 from umbel.model.loading import context_tokens, load_model, load_tokenizer
-from umbel.rewards.builtin.base import Case, text_of
+from umbel.rewards.builtin.base import Case, prefill_of, text_of
 
 
 class Classifier:
@@ -41,10 +41,10 @@ class Classifier:
         self._limit = min(filter(None, limits))
 
     @torch.no_grad()
-    def score(self, cases: list[Case]) -> list[float]:
+    def score(self, cases: list[Case], with_reasoning: bool) -> list[float]:
         if self._warning and cases:
             cases[0].log_warning(self._warning)
-        rows, scores = [self._ids(case) for case in cases], []
+        rows, scores = [self._ids(case, with_reasoning) for case in cases], []
         with evaluating(self._model):
             for start in range(0, len(rows), self._batch_size):
                 scores += self._scores(rows[start : start + self._batch_size])
@@ -60,19 +60,22 @@ class Classifier:
             logits = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(-1)
         return logits[:, self._label].tolist()
 
-    def _ids(self, case: Case) -> list[int]:
+    def _ids(self, case: Case, with_reasoning: bool) -> list[int]:
         tokenizer, prompt = self._tokenizer, case.prompt if self._with_prompt else ""
+        written = case.text if with_reasoning else case.final
+        if case.opening and not with_reasoning and prefill_of(prompt):
+            prompt = prompt[:-1]  # it is the start of the reasoning
         chat = bool(tokenizer.chat_template and prompt)
         if chat:
             asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             begun = text_of(asked) if asked[-1]["role"] == "assistant" else None
-            answer = {"role": "assistant", "content": (begun or "") + case.text}
+            answer = {"role": "assistant", "content": (begun or "") + written}
             turns = [*(asked if begun is None else asked[:-1]), answer]
             text = tokenizer.apply_chat_template(turns, tokenize=False)
         elif isinstance(prompt, str):
-            text = prompt + case.text
+            text = prompt + written
         else:
-            text = "\n".join([*(text_of([message]) for message in prompt), case.text])
+            text = "\n".join([*(text_of([message]) for message in prompt), written])
         ids = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
         case.log_metric("reward_model/shortened", float(len(ids) > self._limit))
         if len(ids) > self._limit:

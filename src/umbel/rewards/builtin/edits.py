@@ -3,7 +3,6 @@
 import re
 from difflib import SequenceMatcher
 
-from umbel.rewards.builtin.answers import after_reasoning
 from umbel.rewards.builtin.base import Builtin, Case, UnusableGold, checked_options, each
 
 Edit = tuple[int, int, tuple[str, ...]]  # these source tokens become those
@@ -18,7 +17,7 @@ def edit_f1(column: str = "answer", source: str = "source") -> Builtin:
     """F1 of the completion's edits to the source against those of the nearest reference."""
 
     def score(case: Case) -> float:
-        value, original = case.row[column], case.row[source]
+        value, original = case.gold(column), case.gold(source)
         references = [
             reference
             for reference in (value if isinstance(value, list) else [value])
@@ -26,7 +25,7 @@ def edit_f1(column: str = "answer", source: str = "source") -> Builtin:
         ]
         if not references or not isinstance(original, str):
             raise UnusableGold(original if references else value)
-        made = edits(original, after_reasoning(case.text))
+        made = edits(original, case.final)
         return max(_f1(made, edits(original, reference)) for reference in references)
 
     return each("edit_f1", score, [column, source])

@@ -3,7 +3,12 @@
 import json
 import os
 import random
+import re
 import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -19,7 +24,14 @@ class EndpointError(Exception):
 
 
 class _TryAgain(EndpointError):
-    wait_seconds: float | None = None
+    wait_seconds: float | None = None  # as the server asked
+    is_rate_limit = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    is_cut: bool  # at the limit on its tokens
 
 
 class Endpoint:
@@ -43,30 +55,38 @@ class Endpoint:
         self._url = parts._replace(path=f"{path}/chat/completions").geturl()
         self._key_name = key_name or "OPENAI_API_KEY"
         self._timeout_seconds, self._retries = timeout_seconds, retries
-        self._takes_schema = True
+        self.refused: frozenset[str] = frozenset()  # the parameters that it does not take
 
-    def complete(self, request: dict[str, Any], schema: dict[str, Any]) -> str:
-        """The reply's text, held to `schema` if the server can do that."""
+    def complete(self, request: dict[str, Any], schema: dict[str, Any]) -> Reply:
+        """The reply, held to `schema` if the server can do that."""
+        shape = {"name": "verdict", "schema": schema, "strict": True}
+        request = {"response_format": {"type": "json_schema", "json_schema": shape}} | request
         for attempt in range(self._retries):
             try:
-                return self._attempt(request, schema)
+                return self._attempt(request)
             except _TryAgain as error:
-                backoff = 0.5 * 2**attempt * random.SystemRandom().uniform(0.75, 1.25)
+                # Limits count by the minute, so four waits for one must outlast a minute.
+                backoff = 4.0**attempt if error.is_rate_limit else 0.5 * 2**attempt
+                backoff *= random.SystemRandom().uniform(0.75, 1.25)
                 asked = error.wait_seconds
                 time.sleep(min(backoff if asked is None else asked, _LONGEST_WAIT_SECONDS))
-        return self._attempt(request, schema)
+        return self._attempt(request)
 
-    def _attempt(self, request: dict[str, Any], schema: dict[str, Any]) -> str:
-        if self._takes_schema:
-            shape = {"name": "verdict", "schema": schema, "strict": True}
-            response_format = {"type": "json_schema", "json_schema": shape}
-            status, body = self._post(request | {"response_format": response_format})
-            if status not in (400, 422):
-                return self._content(status, body)
-        status, body = self._post(request)
+    def _attempt(self, request: dict[str, Any]) -> Reply:
+        """A parameter that the server refuses is left out, and stays out if that helps."""
+        refused = self.refused
+        while True:
+            sent = {name: value for name, value in request.items() if name not in refused}
+            if "max_tokens" in refused:
+                sent["max_completion_tokens"] = request["max_tokens"]
+            status, body = self._post(sent)
+            suspects = [name for name in _suspects(body) if name in sent]
+            if status not in (400, 422) or not suspects:
+                break
+            refused |= {suspects[0]}
         if status == 200:
-            self._takes_schema = False
-        return self._content(status, body)
+            self.refused |= refused
+        return self._reply(status, body)
 
     def _post(self, request: dict[str, Any]) -> tuple[int, str]:
         import requests
@@ -97,18 +117,46 @@ class Endpoint:
             ) from None
         body = data.decode(errors="replace")
         body = body.replace(key, "[key]") if len(key) >= 8 else body  # some errors quote it
+        if response.status_code == 429 and "insufficient_quota" in body:  # waiting cannot help
+            raise EndpointError(f"{self._url} answered 429: {brief(body, 200)}. Add credit.")
         if response.status_code in _PASSING or response.status_code >= 500:
             again = _TryAgain(f"{self._url} answered {response.status_code}: {brief(body, 200)}.")
-            if (asked := response.headers.get("Retry-After", "")).isdecimal():
-                again.wait_seconds = float(asked)
+            again.wait_seconds = _asked_wait_seconds(response.headers)
+            again.is_rate_limit = response.status_code == 429
             raise again
         return response.status_code, body
 
-    def _content(self, status: int, body: str) -> str:
+    def _reply(self, status: int, body: str) -> Reply:
         if status != 200:
-            fix = f"the key in {self._key_name}" if status in (401, 403) else "its url and model"
-            raise EndpointError(f"{self._url} answered {status}: {brief(body, 200)}. Check {fix}.")
+            fix = "Check its url, model and options.extra_body"
+            if status in (401, 403):
+                fix = f"Check the key in {self._key_name}"
+            elif re.search(r"max_(completion_)?tokens", body):
+                fix = "Change the reward's options.max_tokens"
+            raise EndpointError(f"{self._url} answered {status}: {brief(body, 200)}. {fix}.")
         try:
-            return str(json.loads(body)["choices"][0]["message"]["content"] or "")
-        except (ValueError, LookupError, TypeError):
+            choice = json.loads(body)["choices"][0]
+            content = choice["message"].get("content") or choice["message"].get("refusal") or ""
+            if isinstance(content, list):
+                content = "".join(part.get("text") or "" for part in content)
+            return Reply(str(content), choice.get("finish_reason") == "length")
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise _TryAgain(f"{self._url} sent no chat completion: {brief(body, 200)}.") from None
+
+
+def _suspects(refusal: str) -> list[str]:
+    """The parameters that a refusal may be about. One of a schema seldom names it."""
+    named = {"max_tokens": "max_completion_tokens", "temperature": "temperature"}
+    if "limit was reached" in refusal:
+        return []
+    return [*(name for name, sign in named.items() if sign in refusal), "response_format"]
+
+
+def _asked_wait_seconds(headers: Mapping[str, str]) -> float | None:
+    for name, unit_seconds in (("retry-after-ms", 0.001), ("Retry-After", 1)):
+        if re.fullmatch(r"\d+(\.\d*)?", value := headers.get(name, "").strip()):
+            return float(value) * unit_seconds
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("Retry-After", "")):
+            return max(0.0, mktime_tz(date) - time.time())
+    return None

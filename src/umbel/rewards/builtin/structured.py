@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.errors import InputError
-from umbel.rewards.builtin.answers import after_reasoning, unfenced
+from umbel.rewards.builtin.answers import unfenced
 from umbel.rewards.builtin.base import Builtin, Case, UnusableGold, checked_options, each
 from umbel.textfiles import open_text
 
@@ -22,15 +22,14 @@ def json(
     gold_column = "answer" if column is None else column
 
     def score(case: Case) -> float:
-        has_gold = gold_column in case.row
+        has_gold = bool(column) or gold_column in case.row
         if column is None and not has_gold:
             case.log_warning(
                 "there is no column 'answer', so fields are not compared. "
                 'Name the gold column with options.column, or set that to ""'
             )
-        gold = _gold(case.row[gold_column]) if has_gold else None
-        text = after_reasoning(case.text)
-        found = _parse(unfenced(text) if fences else text)
+        gold = _gold(case.gold(gold_column)) if has_gold else None
+        found = _parse(unfenced(case.final) if fences else case.final)
         if not found and (found is None or found != gold):  # `{}` parses, and costs no effort
             return 0.0
         parts = [(_PARSES, 1.0)]
@@ -40,7 +39,7 @@ def json(
             parts.append((_MATCHES, _agreement(found, gold)))
         return sum(weight * value for weight, value in parts) / sum(weight for weight, _ in parts)
 
-    return each("json", score, [column] if column else [])
+    return each("json", score, [column] if column else [], tables=True)
 
 
 def _parse(text: str) -> Any:

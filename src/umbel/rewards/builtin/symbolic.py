@@ -1,25 +1,18 @@
 """The `math` reward: math-verify, in a process that is killed at the time limit."""
 
-import logging
-import re
 import threading
-from collections.abc import Callable
-from functools import cache, lru_cache
+from decimal import Decimal
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 from pydantic import PositiveFloat
 
 from umbel.importing import import_extra
-from umbel.rewards.builtin.answers import after_reasoning, braced, marked_answer, without_echo
-from umbel.rewards.builtin.base import (
-    Builtin,
-    Case,
-    UnusableGold,
-    checked_options,
-    each,
-)
-from umbel.rewards.builtin.numbers import ends_in_guesses
+from umbel.reasoning import COMMON_MARKS
+from umbel.rewards.builtin.answers import braced, find_answer, without_echo
+from umbel.rewards.builtin.base import Builtin, Case, UnusableGold, checked_options, each
+from umbel.rewards.builtin.equivalence import Checker
 from umbel.worker import Worker, WorkerDied
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -32,12 +25,8 @@ def math(column: str = "answer", timeout_seconds: PositiveFloat = 5) -> Builtin:
         import_extra("math_verify", "the math reward", "math-verify")
 
     def score(case: Case) -> float:
-        value = case.row[column]
-        gold = marked_answer(str(value))
-        gold = str(value).strip() if gold is None else gold
-        if not gold or value is None or braced(gold + "}") != gold:
-            raise UnusableGold(value)
-        text = without_echo(case.text, case.question)
+        value = case.gold(column)
+        gold, text = _gold(value), without_echo(case.final, case.question)
         timed_out = False
         try:
             verdict = _check(gold, text, timeout_seconds)
@@ -57,6 +46,23 @@ def math(column: str = "answer", timeout_seconds: PositiveFloat = 5) -> Builtin:
     return reward
 
 
+def _gold(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1:
+        return _gold(value[0])
+    if isinstance(value, float | Decimal):
+        if not (exactly := Decimal(str(value))).is_finite():
+            raise UnusableGold(value)
+        return f"{exactly:f}"
+    items = value if isinstance(value, list) else []
+    if value is None or isinstance(value, dict) or any(isinstance(i, str | dict) for i in items):
+        raise UnusableGold(value)
+    text = COMMON_MARKS.split(str(value)).final
+    answer = find_answer(text).text
+    if not answer or text.startswith('{"') or braced(answer + "}") != answer:
+        raise UnusableGold(value)
+    return text
+
+
 def _check(gold: str, text: str, timeout_seconds: float) -> bool | None:
     with _ONE_AT_A_TIME:
         return _worker().call((gold, text), timeout_seconds)
@@ -68,38 +74,4 @@ def _stop_worker() -> None:
 
 @cache
 def _worker() -> Worker:
-    return Worker(_make_checker)
-
-
-def _make_checker() -> Callable[[str, str], bool | None]:
-    math_verify = import_extra("math_verify", "the math reward", "math-verify")
-    logging.disable()  # it warns that its own time limits, which signals enforce, are off
-
-    @lru_cache(1024)
-    def parse(text: str) -> list[Any]:
-        return math_verify.parse(text, fallback_mode="no_fallback", parsing_timeout=None)
-
-    def check(gold: str, text: str) -> bool | None:
-        """`None` if the gold answer means nothing to the parser and was not matched as text."""
-        marked = marked_answer(text)
-        if ends_in_guesses(marked or text) and (marked is None or "," not in gold):
-            marked = ""
-        expected = parse(_boxed(gold))
-        if not expected and not re.search(r"\w", re.sub(r"\\[a-zA-Z]+", "", gold)):
-            return None
-        if _squeezed(after_reasoning(text) if marked is None else marked) == _squeezed(gold):
-            return True
-        found = parse(after_reasoning(text) if marked is None else _boxed(marked))
-        return bool(math_verify.verify(expected, found, timeout_seconds=None))
-
-    check(r"\frac{1}{2}", "0.5")  # the parser warms up before the clock runs
-    return check
-
-
-def _boxed(answer: str) -> str:
-    """`answer` as the parser's input. One that has its own maths delimiters keeps them."""
-    return answer if re.search(r"(?<!\\)\$.+\$|\\\(", answer) else f"\\boxed{{{answer}}}"
-
-
-def _squeezed(text: str) -> str:
-    return re.sub(r"\s|\\left|\\right|\\!|(?<!\\)\$", "", text)
+    return Worker(Checker)

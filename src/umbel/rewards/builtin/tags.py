@@ -20,8 +20,10 @@ def format(
     reasoning_tags = [reasoning_tag] if reasoning_tag else ["think", "reasoning"]
 
     def score_with(tag: str, case: Case) -> float:
-        text = case.text
-        if case.prompt_text.rstrip().endswith(f"<{tag}>"):  # the template opened it
+        text = case.opening + case.text
+        if reasoning_tag is None:
+            text = case.marks.as_think_tags(text)
+        elif case.prompt_text.rstrip().endswith(f"<{tag}>") and not text.startswith(f"<{tag}>"):
             text = f"<{tag}>{text}"
         asked = f"<{answer_tag}>" in case.prompt_text
         required = asked if require_answer_tag == "auto" else require_answer_tag

@@ -5,7 +5,6 @@ from statistics import fmean
 from typing import Any
 
 from umbel.importing import import_extra
-from umbel.rewards.builtin.answers import after_reasoning
 from umbel.rewards.builtin.base import (
     Builtin,
     Case,
@@ -30,10 +29,10 @@ def yara(
     _yara_x()
 
     def samples(case: Case) -> Samples:
-        given = _files(case.row.get(negatives) or [])
-        if case.row.get(positives):
-            return _files(case.row[positives]), [given or [b"", HARMLESS]]
-        reference = case.row.get(column)
+        given = _files(case.gold(negatives) or [])
+        if case.gold(positives):
+            return _files(case.gold(positives)), [given or [b"", HARMLESS]]
+        reference = case.gold(column)
         wanted, unwanted = _samples_from(reference) if isinstance(reference, str) else ([], [])
         if not wanted:
             raise UnusableGold(reference)
@@ -41,7 +40,7 @@ def yara(
 
     def score(case: Case) -> float:
         wanted, unwanted = samples(case)
-        if (rule := first_rule(after_reasoning(case.text))) is None:
+        if (rule := first_rule(case.final)) is None:
             return 0.0
         tenths = _STRUCTURE * len(sections(rule)) / 3
         if (scanner := _scanner(rule)) is not None:

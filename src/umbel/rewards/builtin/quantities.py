@@ -1,0 +1,167 @@
+"""Read the number that an answer gives. One that is part of an expression is no such number."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+from itertools import pairwise
+
+from umbel.rewards.builtin.answers import Answer, undecorated, unstyled
+
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_DECIMAL = r"-?\d*\.?\d+"
+_UNIT = r"(?:[kcdm]?m|ft|in|yd|mi|s|units?|inch(?:es)?|feet|met[er]+s?)"
+_SHORT_UNIT = (
+    r"[kcdmn]?m|[km]?[gl]|m?s|h|st|nd|rd|th|[ap]m|ft|in|yd|mi|lbs?|oz|hrs?|min|sec|mph|kph|day|yrs?"
+    r"|gal|mol|cal|pts?|[kmgt]b|kwh?|k?hz"
+)
+# In this order, they take LaTeX and Markdown to the way a number is typed.
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in {
+        "[\N{MINUS SIGN}\N{EN DASH}]": "-",
+        r"<<[^<>\n]*>>|</?[a-zA-Z]\w*>|[-=]+>|(?m:^ *>+)": " ",
+        r"(?<![\d)])\*\*|\*\*(?![\d(])|`|(?<!\w)_+|_+(?![\w{])": "",
+        r"(?<=\d)\{,\}": ",",
+        r"(?<=\d),?\\[,!] ?(?=\d{3})": ",",
+        r"\\(?:left|right|displaystyle|[bB]igg?|[lL]arge)\b|\\!": "",
+        r"\^\s*\{?\\circ\}?|\\(?:degree|circ)\b": "°",
+        r"\\(?:q?quad|[rR]ightarrow|implies|to|therefore|euro|pounds|checkmark)\b": " ",
+        r"\\(?:begin|end)\{(?:align|equation|gather)\w*\*?\}|\\[,;: ()\[\]\\]|~": " ",
+        r"\\?\$|[€£¥₹]|\b(?:USD|EUR|Rs\.?)(?=\d)": "",
+        r"\\%": "%",
+        r"\\approx|≈": "=",
+        r"\\times|\\cdot|[\N{MULTIPLICATION SIGN}·]": "*",
+        rf"(?<![a-zA-Z\\])({_UNIT})\^\{{?-?[23]\}}?": r"\1",
+        r"\\[cdt]?frac\s*(?:(\d)|\{(\d)\})\s*(\d)": r"\\frac{\1\2}{\3}",
+        r"\\[cdt]?frac\s*(\d)\s*\{": r"\\frac{\1}{",
+        r"(?<=\d) *(?=\\[cdt]?frac)": " ",
+        rf"\\[cdt]?frac\s*\{{\s*({_DECIMAL})\s*\}}\s*\{{\s*({_DECIMAL})\s*\}}": r"\1/\2",
+        r"(?<=\d) *[*x] *10\^\{?(-?\d{1,3})(?!\d)\}?": r"e\1",
+        r"(?i)\bnegative (?=\d)": "-",
+    }.items()
+]
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)%-])-)?"  # after an operand, a dash is no sign
+    r"(?<![\dA-Za-z])(?:(?P<whole>\d+) (?=\d+/\d))?"
+    r"(?:(?P<commas>[1-9]\d{0,2}(?:(?:,\d\d)*,\d{3}|(?:,\d{3})+)(?!,?\d)(?:\.\d+)?)"
+    r"|(?P<dots>[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,})(?!\.?\d))"
+    r"|(?P<spaces>[1-9]\d{0,2}(?: \d{3})+(?![\d/])(?:[.,]\d+)?)"
+    r"|(?P<plain>(?<!\d,)\d+,\d+(?![,.]?\d)|\d+(?:\.\d+)?|(?<![\w.])\.\d+))"
+    r"(?:[eE](?P<exponent>[-+]?\d{1,3})\b)?"
+    r"(?: ?/ ?(?P<under>-?\d+(?:,\d{3})*(?:\.\d+)?))?"
+    rf"(?P<scale>(?: (?i:{'|'.join(SCALES)})\b)*)",
+    re.ASCII,
+)
+# What makes a number an operand, or denies it.
+_BEFORE = re.compile(
+    r"(?:(?:[\d)}]|\b[a-zA-Z]|\\[a-z]+|π)[-+*/÷]|(?:[\d)}]|\b[xyzn]|\\[a-z]+) *[-+*/÷]|\d *x"
+    r"|[\^_√∛±<>≤≥≠]|!=|[<>]=|\\[a-zA-Z]+|[}\]]\{"
+    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp|not|n't|root of|(?:more|less|greater) than))[ ({\[]*$"
+    r"|\d(?:[.:]|\*\*|\()$|\w[({]$"
+)
+_AFTER = re.compile(
+    r"[ )}]*(?:[-+*/÷x]\*? *[\d(\\√π]|[-+*/] *[xyzn]\b|[-+*][a-z]\b|[\^√∛π±<>≤≥]|\\[a-zA-Z]"
+    r"|(?:pi|sqrt|squared|cubed)\b)"
+    r"|[.:_]\{?\d|\.\\|\(\d|_| [xyz]\b"
+    rf"|(?! ?(?i:{_SHORT_UNIT})\b)(?:[a-z]{{1,3}}\b| [a-z]$)"
+)
+_CHOICE = re.compile(r"(?i)[^\d.\n]{0,20}\bor\b[^\d.\n]{0,20}|[ ,]*(?:and|to) ")
+_SEPARATOR = re.compile(r"[\s,;|]+")
+_MOST_DIGITS, _CONTEXT = 1000, 40
+
+
+def number_in(answer: Answer) -> Fraction | None:
+    """`None` if the answer is no number, or offers several."""
+    if answer.found == "prose":
+        return _last(list(_NUMBER.finditer(_typed(answer.text))))
+    values = {_first(undecorated(part, answer.boxed)) for part in answer.parts}
+    return values.pop() if len(values) == 1 else None
+
+
+def ends_in_guesses(text: str) -> bool:
+    """Whether the last numbers are different ones, set side by side."""
+    return _are_guesses(list(_NUMBER.finditer(_typed(text))))
+
+
+def _typed(text: str) -> str:
+    text = re.sub("[²³](?<=[a-z].)(?<![xyz].)", "", unstyled(text))
+    text = re.sub("(?=[⁰¹²³⁴-⁹]+)(?<![⁰¹²³⁴-⁹])", "^", text)
+    text = unicodedata.normalize("NFKC", re.sub("(?=[¼-¾⅐-⅞])", " ", text))
+    text = text.replace("\N{FRACTION SLASH}", "/")
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _first(text: str) -> Fraction | None:
+    """An answer may go on, as in "72 clips in 2 months", and may show its working before."""
+    text = re.sub(r"(?<=[\w%]) \((?!or |maybe )[^()]*\)$", "", _typed(text))
+    results = []
+    for choice in re.split(r"\bor\b(?=[^=]*=)|(?:, |;|\band\b)(?= *\w{1,3} *=)", text):
+        result = re.sub(r"^\s*- ", "-", re.split(r"(?<![<>!])=", choice)[-1])
+        found = list(_NUMBER.finditer(result))
+        if not found or len(set(_side_by_side(found))) > 1 or _is_pair(found[0]):
+            return None
+        results.append(None if result[found[0].end() :].startswith("!") else _value(found[0]))
+    return results[0] if len(set(results)) == 1 else None
+
+
+def _last(found: list[re.Match[str]]) -> Fraction | None:
+    if not found or _are_guesses(found) or _is_pair(found[-1]):
+        return None
+    if len(set(_side_by_side(found[::-1]))) > 1 and _is_bracketed(found[-1]):
+        return None
+    return _value(found[-1])
+
+
+def _are_guesses(found: list[re.Match[str]]) -> bool:
+    """Two count only with a word such as `or`: "on day 3, 42 came" has one answer."""
+    listed = _side_by_side(found[::-1])
+    if len(set(listed)) < 2 or _is_bracketed(found[-1]):
+        return False
+    return len(listed) > 2 or bool(re.search(r"\bor\b|^,? and $", _gap(found[-2], found[-1])))
+
+
+def _is_bracketed(match: re.Match[str]) -> bool:
+    return bool(re.match(r"\s*\\?[)\]}]", match.string[match.end() :]))
+
+
+def _is_pair(match: re.Match[str]) -> bool:
+    """`(1,2)` holds no decimal comma."""
+    return "," in (match["plain"] or "") and _is_bracketed(match)
+
+
+def _gap(one: re.Match[str], other: re.Match[str]) -> str:
+    return one.string[min(one.end(), other.end()) : max(one.start(), other.start())]
+
+
+def _side_by_side(found: list[re.Match[str]]) -> list[Fraction | None]:
+    """The values of the first numbers, for as long as they form a list or a choice."""
+    values = list(map(_value, found[:1]))
+    for one, other in pairwise(found):
+        gap = _gap(one, other)
+        if not _SEPARATOR.fullmatch(gap) and not _CHOICE.fullmatch(gap):
+            break
+        values.append(_value(other))
+    return values
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    before = match.string[max(0, match.start() - _CONTEXT) : match.start()]
+    if len(match[0]) > _MOST_DIGITS or _BEFORE.search(before):
+        return None
+    if _AFTER.match(match.string[match.end() : match.end() + _CONTEXT]):
+        return None
+    if match["commas"]:
+        digits = match["commas"].replace(",", "")
+    else:
+        grouped = (match["dots"] or "").replace(".", "") or (match["spaces"] or "").replace(" ", "")
+        digits = (grouped or match["plain"]).replace(",", ".")
+    if not (under := Fraction(Decimal((match["under"] or "1").replace(",", "")))):
+        return None
+    power = int(match["exponent"] or 0) + sum(
+        map(SCALES.__getitem__, match["scale"].lower().split())
+    )
+    value = Fraction(Decimal(digits)) / under + int(match["whole"] or 0)
+    return (-value if match["minus"] else value) * Fraction(10) ** power
