@@ -10,6 +10,7 @@ from umbel.config import load_config
 from umbel.distributed.group import join_world
 from umbel.errors import InputError, OutOfMemory, drop_frames
 from umbel.folder import RunFolder
+from umbel.groups import Prompt
 from umbel.inputs import TrainingInputs
 from umbel.model.memory import release_memory
 from umbel.monitoring.audience import checked_listeners
@@ -21,9 +22,12 @@ from umbel.parts import assembled
 from umbel.run import Run, finished_run
 from umbel.session import Session
 from umbel.signals import terminable
+from umbel.terminal import counted
 from umbel.training.allocator import return_memory
 from umbel.training.checkpoints import Checkpoint
 from umbel.training.resuming import checkpoint_to_resume
+
+_CHARACTERS_SHOWN = 2000
 
 
 def _loop(session: Session) -> None:
@@ -118,7 +122,16 @@ class Trainer:
 
         with terminable(), world.attending(), ExitStack() as stack:
             folder.path, checkpoint = world.on_main(claim)
+            self._show(inputs.first_prompt)
             parts = stack.enter_context(assembled(config, inputs, world, folder.path, folder.id))
             session = Session(config, inputs, parts, folder, self._display, self._listeners)
             with session.running(checkpoint):
                 _loop(session)
+
+    def _show(self, prompt: Prompt) -> None:
+        text, half = prompt.text, _CHARACTERS_SHOWN // 2
+        if (left_out := len(text) - _CHARACTERS_SHOWN) > 100:
+            text = f"{text[:half]} [... {left_out:,} characters not shown ...] {text[-half:]}"
+        size = counted(len(prompt.ids), "token")
+        self._display.say(f"The first prompt, as the model sees it ({prompt.place}; {size})", "bold")
+        self._display.say(text, "cyan")

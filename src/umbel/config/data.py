@@ -1,63 +1,36 @@
 """The `data` table."""
 
+import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, field_validator, model_validator
+from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
 
-from umbel.config.table import Float, Int, Keywords, Table
+from umbel.config.table import Float, Int, Keywords, Strings, Table
 from umbel.errors import brief
 
+FORMATS = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
+    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
+    **dict.fromkeys([".txt", ".text"], "text"),
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], "sheet"),
+    ".parquet": "parquet",
+}
+LastTurn = Literal["auto", "answer", "prompt"]
 
-class SourceConfig(Table):
-    """One source of `data.train` or `data.eval`. A string alone is its `path`."""
-
-    shorthand = "path"
-
-    path: Any
-    """A file, a glob, a folder or a Hub id. In Python also a `Dataset` or a list of rows."""
-    config: str | None = None
-    """Which configuration of a Hub data set."""
-    split: str | None = None
-    """Such as `test` or `train[:10%]`. By default `train`, or for `data.eval` the held-out one."""
-    revision: str | None = None
-    """A branch, tag or commit on the Hub."""
-    rename: dict[str, str] = Field(default={})
-    """New names for columns, as in `{ sentence = "source" }`."""
-    format: Literal["auto", "json", "csv", "text"] = "auto"
-    """How to read a text file. `json` covers JSON Lines, and `csv` any delimiter."""
-    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
-    """Between the cells of a CSV file. By default found from the header."""
-    encoding: str | None = None
-    """By default UTF-8, UTF-16, UTF-32 or Windows-1252, whichever the file is."""
-    loader: Any = None
-    """`file.py:name` or `module.name` of a `fn(path, **options)` that returns the rows. It gets
-    `tokenizer` if it names it."""
-    options: Keywords = Field(default={})
-    """Keyword arguments for `loader`."""
-    if_unreachable: Literal["stop", "skip"] = "stop"
-    """`skip` goes on without this source, with a warning, if the Hub does not deliver it."""
-
-    @model_validator(mode="after")
-    def _one_way_to_read(self) -> Self:
-        if self.options and not self.loader:
-            raise ValueError("options has no effect without loader. Set that, or remove it.")
-        ours = ("config", "split", "revision", "delimiter", "encoding") if self.loader else ()
-        for key in (key for key in ours if getattr(self, key)):
-            raise ValueError(f"{key} has no effect with a loader. Move it into options.")
-        return self
-
-    @field_validator("path")
-    @classmethod
-    def _path_or_rows(cls, value: Any) -> Any:
-        if isinstance(value, str | list | tuple) or hasattr(value, "column_names"):
-            if value == "":
-                raise ValueError("it is empty. Name a file, a folder or a Hub id.")
-            return value
-        raise ValueError(f"found {brief(value)}. Name a file, a folder or a Hub id.")
+_LACKING = {
+    "weight": "a source's share of the prompts is its size. Remove the key, and slice the source "
+    "with `split` or list it twice",
+    "rewards": "every reward scores every source. Remove the key, and have a reward return None "
+    "for the rows that are not its own",
+    "environment": "umbel has no environments. Remove the key",
+}
+# Keys of a source that a row may well have as columns.
+_ALSO_COLUMNS = {"name", "prompt", "system", "transform", "sheet", *_LACKING}
 
 
 class MessageConfig(Table):
@@ -69,6 +42,93 @@ class MessageConfig(Table):
     """A template."""
 
 
+def _text_or_messages(value: Any) -> str | list[MessageConfig] | None:
+    if isinstance(value, list | tuple) and value:
+        return TypeAdapter(list[MessageConfig]).validate_python(value)
+    if value is None or (isinstance(value, str) and value):
+        return value
+    raise ValueError(f'found {brief(value)}. Write a template in quotes, as in "{{question}}".')
+
+
+def _name_or_function(value: Any) -> Any:
+    if value is None or isinstance(value, str) or callable(value):
+        return value
+    raise ValueError(f"expected a function, found {brief(value)}. Write file.py:name.")
+
+
+_Prompt = Annotated[Any, AfterValidator(_text_or_messages)]
+_Transform = Annotated[Any, AfterValidator(_name_or_function)]
+
+
+class SourceConfig(Table):
+    """One source of `data.train` or `data.eval`. A string alone is its `path`."""
+
+    shorthand = "path"
+    nested = {"prompt": MessageConfig}  # noqa: RUF012
+
+    path: Any
+    """A file, a glob, a folder or a Hub id. In Python also a data set, a list or a stream."""
+    name: str | None = Field(default=None, min_length=1)
+    """Its rows' mean reward is then logged as `sources/<name>/reward`."""
+    prompt: _Prompt = None
+    """For this source, in place of `data.prompt`."""
+    system: str | None = None
+    """For this source, in place of `data.system`. Empty for none."""
+    transform: _Transform = None
+    """For this source, in place of `data.transform`."""
+    streaming: bool = False
+    """Read it as training goes, with no download or copy. It needs `steps`."""
+    config: str | None = None
+    """Which configuration of a Hub data set."""
+    split: str | None = None
+    """Such as `test` or `train[:10%]`. By default `train`, or for `data.eval` the held-out one.
+    `all` reads every split of a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the Hub."""
+    rename: dict[str, str] = Field(default={})
+    """New names for columns, as in `{ sentence = "source" }`."""
+    format: Literal["auto", "json", "csv", "text"] = "auto"
+    """How to read a text file. `json` covers JSON Lines, and `csv` any delimiter."""
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
+    """Between the cells of a CSV file. By default found from the header."""
+    encoding: str | None = None
+    """Such as `cp1250` or `gbk`. By default UTF-8, UTF-16 or UTF-32, or else Windows-1252."""
+    sheet: str | None = None
+    """Which sheet of a workbook. By default the first that has the columns."""
+    loader: Any = None
+    """`file.py:name` or `module.name` of a `fn(path, **options)` that returns the rows. It gets
+    `tokenizer` if it names it."""
+    options: Keywords = Field(default={})
+    """Keyword arguments for `loader`."""
+    if_unreachable: Literal["stop", "skip"] = "stop"
+    """`skip` goes on without this source, with a warning, if the Hub does not deliver it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_lacking(cls, value: Any) -> Any:
+        for key in (key for key in _LACKING if isinstance(value, dict) and key in value):
+            raise ValueError(f"a source cannot have `{key}`: {_LACKING[key]}.")
+        return value
+
+    @model_validator(mode="after")
+    def _one_way_to_read(self) -> Self:
+        if self.options and not self.loader:
+            raise ValueError("options has no effect without loader. Set that, or remove it.")
+        ours = "config", "split", "revision", "delimiter", "encoding", "sheet"
+        for key in (key for key in ours if self.loader and getattr(self, key)):
+            raise ValueError(f"{key} has no effect with a loader. Move it into options.")
+        return self
+
+    @field_validator("path")
+    @classmethod
+    def _path_or_rows(cls, value: Any) -> Any:
+        if isinstance(value, str) or holds_rows(value):
+            if isinstance(value, str) and not value:
+                raise ValueError("it is empty. Name a file, a folder or a Hub id.")
+            return value
+        raise ValueError(f"found {brief(value)}. Name a file, a folder or a Hub id.")
+
+
 class DataConfig(Table):
     """Where prompts come from. See [Data](data.md)."""
 
@@ -77,17 +137,22 @@ class DataConfig(Table):
     nested = {"train": SourceConfig, "eval": SourceConfig, "prompt": MessageConfig}  # noqa: RUF012
 
     train: Any
-    """A source, or a list of sources to join. In Python also a list of rows or a `Dataset`."""
+    """A source, or a list of sources to join. In Python also a data set, a list or a stream."""
     eval: Any = None
     """Held-out rows, in the same forms. They are scored and never trained on."""
     eval_share: Float | None = Field(default=None, gt=0)
     """Instead of `eval`, hold out this share of `train`, or from 1 up this many rows."""
-    prompt: Any = None
+    prompt: _Prompt = None
     """A template with `{column}` in it, or a list of messages. By default the `prompt` column."""
     system: str | None = None
     """A system prompt, also a template."""
-    transform: Any = None
+    transform: _Transform = None
     """`file.py:name` or `module.name` of a `fn(row)` or `fn(row, tokenizer)` to run on each row."""
+    last_turn: LastTurn = "auto"
+    """What a last assistant turn in a row's conversation is: the `answer`, for rewards only, or
+    part of the `prompt`. See [Conversations](data.md#conversations)."""
+    ignore_columns: Strings = Field(default=[])
+    """Columns of images, sound or tools to train without. Rewards still get them."""
     workers: Int | None = Field(default=None, ge=1)
     """Run `transform` in this many processes."""
     chat: Literal["auto", "messages"] | bool = "auto"
@@ -100,6 +165,8 @@ class DataConfig(Table):
     """Variables for the chat template, as in `{ enable_thinking = false }`."""
     shuffle: bool = True
     """Take the rows in a new order every epoch."""
+    buffer_rows: Int = Field(default=1000, ge=1)
+    """How many rows of a stream are read ahead, and shuffled among themselves."""
     max_prompt_tokens: Int | None = Field(default=None, ge=1)
     """Rows with longer prompts are skipped and counted. A prompt is never cut."""
     max_sequence_tokens: Int | None = Field(default=None, ge=2)
@@ -125,21 +192,30 @@ class DataConfig(Table):
             value = {"path": value}
         return SourceConfig.model_validate(value)
 
-    @field_validator("prompt")
-    @classmethod
-    def _text_or_messages(cls, value: Any) -> str | list[MessageConfig] | None:
-        if isinstance(value, list | tuple) and value:
-            return TypeAdapter(list[MessageConfig]).validate_python(value)
-        if value is None or (isinstance(value, str) and value):
-            return value
-        raise ValueError(f'found {brief(value)}. Write a template in quotes, as in "{{question}}".')
+    @model_validator(mode="after")
+    def _share_wording(self) -> Self:
+        """What every source says alike also holds where there is none, as in `umbel sample`."""
+        sources = [*self.sources("train").values(), *self.sources("eval").values()]
+        for key in ("prompt", "system"):
+            own = [getattr(source, key) for source in sources]
+            if own and own[0] is not None and own.count(own[0]) == len(own):
+                self.resolve(**{key: own[0]})
+        return self
 
-    @field_validator("transform")
-    @classmethod
-    def _name_or_function(cls, value: Any) -> Any:
-        if value is None or isinstance(value, str) or callable(value):
-            return value
-        raise ValueError(f"expected a function, found {brief(value)}. Write file.py:name.")
+    def sources(self, split: str) -> dict[str, SourceConfig]:
+        """Those of `train` or `eval`, each under its dotted key."""
+        given = getattr(self, split)
+        if isinstance(given, list):
+            return {f"data.{split}.{number}": source for number, source in enumerate(given)}
+        return {f"data.{split}": given} if given else {}
+
+
+def holds_rows(value: Any) -> bool:
+    """Whether `value` is a list, a data set or a stream."""
+    if hasattr(value, "column_names") or inspect.isgeneratorfunction(value):
+        return True
+    is_container = hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+    return is_container and not isinstance(value, str | bytes | Mapping | Set | Table)
 
 
 def _are_sources(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -147,7 +223,35 @@ def _are_sources(items: list[Any] | tuple[Any, ...]) -> bool:
     first = items[0] if items else None
     if isinstance(first, str):
         spelled_as_path = re.fullmatch(r"\S*[A-Za-z*]\S*(/\S+|\.[a-z]{3,7})", first)
-        return bool(spelled_as_path) or (len(first.encode()) < 200 and Path(first).exists())
+        return bool(spelled_as_path) or _exists(first)
     if isinstance(first, Mapping):
-        return "path" in first and len(first.keys() - SourceConfig.model_fields.keys()) == 0
-    return isinstance(first, os.PathLike | SourceConfig) or hasattr(first, "column_names")
+        return "path" in first and _is_source(first)
+    is_data = holds_rows(first) and not isinstance(first, list | tuple)
+    return isinstance(first, os.PathLike | SourceConfig) or is_data
+
+
+def _is_source(table: Mapping[str, Any]) -> bool:
+    """A row may have a `path` and a `prompt` too, but its path is no data and its prompt no
+    template."""
+    known, path = {*SourceConfig.model_fields, *_LACKING}, table["path"]
+    unknown = table.keys() - known
+    if not unknown and (table.keys() == {"path"} or table.keys() - _ALSO_COLUMNS - {"path"}):
+        return True
+    if isinstance(path, str | os.PathLike):
+        path = Path(path).expanduser()
+        names_data = path.suffix.lower() in FORMATS or "*" in path.name
+        names_data = names_data or (_exists(str(path)) and path.is_dir())
+        may_be_data = names_data or (len(path.parts) == 2 and not path.suffix)  # a Hub id
+    elif isinstance(path, list | tuple):
+        names_data = may_be_data = bool(path) and isinstance(path[0], Mapping)
+    else:
+        names_data = may_be_data = holds_rows(path) or hasattr(path, "column_names")
+    is_template = re.search(r"(?<![\w\\}])\{[^\W\d][\w ]*\}", str(table.get("prompt", "")))
+    if is_template and (may_be_data or not unknown):
+        return True
+    are_slips = all(get_close_matches(str(key), known, cutoff=0.8) for key in unknown)
+    return are_slips and (names_data or (may_be_data and "prompt" not in table))
+
+
+def _exists(name: str) -> bool:
+    return len(name.encode(errors="replace")) < 200 and Path(name).exists()

@@ -1,13 +1,11 @@
 """From a prompt to the tokens the model reads."""
 
-import json
-import re
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, Literal
 
-from jinja2 import TemplateError
-
-from umbel.errors import InputError, suggestion
+from umbel.data.rendering import Renderer, check_variables
+from umbel.errors import InputError
 from umbel.groups import Messages, Prompt, Row
 
 
@@ -18,10 +16,10 @@ class Encoder:
         chat: Literal["auto", "messages"] | bool,
         template_args: dict[str, Any],
         now: datetime,
+        warn: Callable[[str], None] = lambda _text: None,
     ) -> None:
         """`now` is the date for chat templates that print one, so that it holds for the run."""
         self._tokenizer = tokenizer
-        self._template_args = template_args
         self._has_template = bool(tokenizer.chat_template)
         self._chat = self._has_template if isinstance(chat, str) else chat
         self._text_is_a_turn = self._chat and chat != "messages"
@@ -30,12 +28,8 @@ class Encoder:
                 "data.chat: it is true, but the tokenizer has no chat template. "
                 "Remove the key, or use an instruction-tuned model."
             )
-        known = self._template = _dated(tokenizer, now) if self._chat else ""
-        for name in (name for name in template_args if name not in known):
-            raise InputError(
-                f"data.chat_template_args.{name}: no chat template in use has such a variable. "
-                f"Remove it.{suggestion(name, re.findall(r'[a-z_]{4,}', known))}"
-            )
+        self._renderer = Renderer(tokenizer, template_args, now) if self._chat else None
+        check_variables([*template_args], self._renderer.template if self._renderer else "", warn)
         self._opening_ids = self._opening()
 
     def encode(self, given: str | Messages, system: str | None, row: Row, place: str) -> Prompt:
@@ -65,28 +59,13 @@ class Encoder:
         return [{"role": "system", "content": system}, *messages]
 
     def _render(self, prompt: str | Messages, place: str) -> str:
-        if not self._chat:
+        if not self._renderer:
             cause = "data.chat is false" if self._has_template else "the tokenizer has no template"
             raise InputError(
                 f"{place}: the prompt is a list of messages, but {cause}. "
                 "Give prompts as text, or use a chat model with data.chat left out."
             )
-        messages = _as_messages(prompt)
-        prefilled = messages[-1]["role"] == "assistant"
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                chat_template=self._template,
-                tokenize=False,
-                add_generation_prompt=not prefilled,
-                continue_final_message=prefilled,
-                **self._template_args,
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{place}: the chat template refused the prompt: {error}. "
-                "Change the messages, or data.system, to suit it."
-            ) from None
+        return self._renderer.render(_as_messages(prompt), place)
 
     def _tokenize(self, text: str, place: str) -> list[int]:
         try:
@@ -101,19 +80,6 @@ class Encoder:
         """The special tokens, such as BOS, that the tokenizer puts in front of any text."""
         bare, full = self._tokenize("a", "tokenizer"), self._tokenizer("a")["input_ids"]
         return full[: full.index(bare[0])] if bare and bare[0] in full else []
-
-
-def _dated(tokenizer: Any, now: datetime) -> str:
-    """The tokenizer's chat template, with `now` written wherever it asks for the time."""
-    try:
-        template = tokenizer.get_chat_template()
-    except ValueError:
-        raise InputError(
-            "data.chat_template: the tokenizer has several and no default. "
-            f"Choose from {list(tokenizer.chat_template)}."
-        ) from None
-    asks = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(asks, lambda call: f"({json.dumps(now.strftime(call[2]))})", template)
 
 
 def _as_messages(prompt: str | Messages) -> Messages:

@@ -1,81 +1,58 @@
-"""Find a source's files, tell what each one is, and read its rows."""
+"""Tell what a file is, and read its rows."""
 
-import glob
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from umbel.config.data import SourceConfig
-from umbel.data.csv_files import csv_rows
+from umbel.config.data import FORMATS, SourceConfig
+from umbel.data.columns import folded
+from umbel.data.csv_files import csv_rows, has_header
 from umbel.data.json_files import json_values
 from umbel.data.limits import bounded_lines
 from umbel.data.rows import Numbered, as_row
+from umbel.data.sheets import sheet_rows
+from umbel.data.split_names import choose_parts
+from umbel.data.tables import LINES_EXAMINED
 from umbel.errors import InputError
 from umbel.textfiles import open_text
 
-_SUFFIXES = {
-    **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
-    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
-    **dict.fromkeys([".txt", ".text"], "text"),
-    ".parquet": "parquet",
-}
+_WORKBOOK = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
     b"\x1f\x8b": "compressed. Unpack it with gunzip",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
-
-
-def is_data_file(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
-
-
-def matching_files(pattern: str) -> list[Path]:
-    found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
-    return sorted(path for path in found if path.is_file())
-
-
-def folder_files(folder: Path) -> list[Path]:
-    """The data files under `folder`. Beside other formats, `.txt` files are taken to be notes."""
-    files = list(filter(is_data_file, matching_files(f"{glob.escape(str(folder))}/**/*")))
-    return [path for path in files if _SUFFIXES[path.suffix.lower()] != "text"] or files
-
-
-def by_split(files: list[Path], folder: Path) -> dict[str, list[Path]]:
-    """The files whose names say which split they are, such as `test-00001.parquet`."""
-    splits: dict[str, list[Path]] = {}
-    for path in files:
-        if named := _SPLIT_IN_NAME.search(str(path.relative_to(folder)).lower()):
-            splits.setdefault(named[0], []).append(path)
-    return splits
 
 
 def read_file(
-    path: Path, source: SourceConfig, wanted: Collection[str], note: Callable[[str], None]
+    path: Path, source: SourceConfig, key: str, wanted: Collection[str], note: Callable[[str], None]
 ) -> Iterator[Numbered]:
     start = _first_bytes(path)
-    if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
-        yield from _parquet_rows(path)
-        return
+    choose = partial(choose_parts, whole=str(path), asked=source.split, key=key, note=note)
     for magic, cause in _NOT_TEXT.items():
         if start.startswith(magic):
             raise InputError(f"{path}: this is {cause}.")
-    with open_text(path, "data", source.encoding) as file:
-        kind = _kind(file, path) if source.format == "auto" else source.format
+    if start.startswith(_WORKBOOK):
+        yield from sheet_rows(path, source.sheet, key, wanted, choose, note)
+        return
+    if source.sheet:
+        raise InputError(f"{key}.sheet: {path} is not a spreadsheet. Remove the key.")
+    if start.startswith(b"PAR1") or path.suffix.lower() == ".parquet":
+        yield from _parquet_rows(path)
+        return
+    fix = f"set {key}.encoding to the file's own, such as cp1250 or gbk, or save it all as UTF-8"
+    with open_text(path, key, source.encoding, fix, note) as file:
+        kind = _kind(file, path, source, key, wanted, note)
         values: Iterator[tuple[int, Any]]
         if kind == "json":
-            values = json_values(file, path, wanted)
+            values = json_values(file, path, wanted, choose)
         elif kind == "csv":
             values = csv_rows(file, path, source.delimiter, wanted, note)
         else:
-            column = "text" if "text" in wanted else "prompt"
-            lines = enumerate(bounded_lines(file, path), 1)
-            values = ((n, {column: line.rstrip()}) for n, line in lines if line.strip())
+            values = _text_rows(file, path, wanted, note)
         place = partial("{}, line {}".format, path)
         for line, value in values:
             yield place, line, value if type(value) is dict else as_row(value, place(line))
@@ -89,21 +66,58 @@ def _first_bytes(path: Path) -> bytes:
         raise InputError(f"data: cannot read {path}: {error.strerror}. Check it.") from None
 
 
-def _kind(file: TextIO, path: Path) -> str:
-    """JSON is known by its content, whatever the extension says."""
+def _kind(
+    file: TextIO,
+    path: Path,
+    source: SourceConfig,
+    key: str,
+    wanted: Collection[str],
+    note: Callable[[str], None],
+) -> str:
+    """JSON and tables are known by their content, whatever the extension says."""
     start = file.read(4096).lstrip()
     file.seek(0)
-    by_suffix = _SUFFIXES.get(path.suffix.lower())
+    if "\0" in start:
+        raise InputError(f"{path}: this is not a text file. Save it as UTF-8 text.")
+    if source.format != "auto":
+        return source.format
+    by_suffix = FORMATS.get(path.suffix.lower())
     if by_suffix == "json" or re.match(r'(\[\s*)?\{\s*"([^"\\]|\\.)*"\s*:', start):
         return "json"
     if by_suffix is None and start.startswith(("[", "{")):
         return "json"
-    if by_suffix is None:
+    if by_suffix is None or (by_suffix == "sheet" and start.startswith("<")):
         raise InputError(
             f"{path}: its name does not say what it holds. Give it an extension such as .csv or "
             f'.txt, or write {{ path = {json.dumps(str(path))}, format = "csv" }}.'
         )
-    return by_suffix
+    if by_suffix != "text" or source.delimiter:
+        return "csv"  # many a program's "Excel" export is one
+    head = [file.readline(2**20) for _ in range(LINES_EXAMINED)]
+    file.seek(0)
+    if has_header(head, wanted):
+        return "csv"
+    if (filled := list(filter(str.strip, head))) and all("\t" in line.strip() for line in filled):
+        note(
+            f"{path}: its lines hold tabs, but no header names a column, so each whole line is a "
+            f'prompt. If it is a table, add a header; if not, set {key}.format = "text".'
+        )
+    return "text"
+
+
+def _text_rows(
+    file: TextIO, path: Path, wanted: Collection[str], note: Callable[[str], None]
+) -> Iterator[tuple[int, Any]]:
+    column = "text" if "text" in wanted else "prompt"
+    lines = ((n, line.rstrip()) for n, line in enumerate(bounded_lines(file, path), 1))
+    lines = (each for each in lines if each[1])
+    for number, line in islice(lines, 1):
+        if folded(line) in map(folded, wanted):
+            column = line.strip()
+            note(f"{path}, line {number}: this is the header, and is not data.")
+        else:
+            yield number, {column: line}
+    yield from ((number, {column: line}) for number, line in lines)
 
 
 def _parquet_rows(path: Path) -> Iterator[Numbered]:

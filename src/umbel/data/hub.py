@@ -1,13 +1,12 @@
 """Sources that the `datasets` library opens: Hub ids, and its own kinds of folder."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from umbel.config.data import SourceConfig
 from umbel.errors import InputError
-
-_HELD_OUT = "validation", "valid", "val", "dev", "eval", "test"
 
 
 class Unreachable(InputError):
@@ -20,7 +19,7 @@ def is_dataset_folder(folder: Path) -> bool:
 
 
 def load(source: SourceConfig, key: str) -> Any:
-    """A `Dataset`, or a mapping from split to `Dataset`."""
+    """A data set, or a mapping from split to data set. A stream comes without its slice."""
     import datasets
 
     local = Path(source.path).expanduser()
@@ -29,9 +28,17 @@ def load(source: SourceConfig, key: str) -> Any:
             return datasets.load_from_disk(str(local))
         name = str(local) if local.is_dir() else source.path
         split = source.split or ("train" if key.startswith("data.train") else None)
-        return datasets.load_dataset(name, source.config, split=split, revision=source.revision)
+        split = split.partition("[")[0] if split and source.streaming else split
+        return datasets.load_dataset(
+            name, source.config, split=split, revision=source.revision, streaming=source.streaming
+        )
     except Exception as error:  # the Hub, fsspec and Arrow each have their own classes
         detail = " ".join(str(error).split())[:400].rstrip(".")
+        if re.search("No space left|Not enough disk space", f"{error} {error.__cause__}"):
+            raise InputError(
+                f"{key}: there is no room for a copy of {source.path}. Set the environment variable "
+                f"HF_HOME to a folder with room, or set {key}.streaming = true."
+            ) from error
         if local.is_dir() or isinstance(error, ValueError):
             raise InputError(
                 f"{key}: cannot load {source.path}: {detail}. Check its `config` and `split`."
@@ -40,19 +47,6 @@ def load(source: SourceConfig, key: str) -> Any:
             f"{key}: there is no file or folder {source.path}, and it did not load from the Hub: "
             f"{detail}. Check the spelling, the connection and your login (`hf auth login`)."
         ) from error
-
-
-def choose_split(available: Collection[str], asked: str | None, key: str) -> str:
-    """The name of the split to read. `asked` may have a slice after the name."""
-    usual = ("train",) if key.startswith("data.train") else _HELD_OUT
-    names = (asked.partition("[")[0],) if asked else usual
-    for name in names:
-        if name in available:
-            return name
-    raise InputError(
-        f"{key}: there is no split {names[-1]!r} (found {list(available)}). "
-        'Name one, as in { path = "...", split = "NAME" }.'
-    )
 
 
 def split_indices(spec: str, sizes: Mapping[str, int], key: str) -> range:

@@ -7,41 +7,29 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from umbel.data.columns import folded
+from umbel.data.json_layouts import Choose, named_cells, wrapped_rows
 from umbel.data.limits import NESTING, ROW_CHARACTERS, is_too_deep, too_big, too_deep
-from umbel.data.wording import looks_like_messages
 from umbel.errors import InputError
 
 _BLOCK_CHARACTERS = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")  # joined files leave byte-order marks inside
 
 
-def json_values(file: TextIO, path: Path, wanted: Collection[str]) -> Iterator[tuple[int, Any]]:
+def json_values(
+    file: TextIO, path: Path, wanted: Collection[str], choose: Choose
+) -> Iterator[tuple[int, Any]]:
     """Each row, with the line on which it starts."""
     reader = _Reader(file, path)
     if reader.peek() == "[":
-        yield from reader.array()
+        yield from ((line, named_cells(value, wanted)) for line, value in reader.array())
         if reader.peek():
             raise reader.error("more follows the array")
         return
     values = reader.sequence()
     first = list(islice(values, 2))
-    if len(first) == 1 and (rows := _wrapped_rows(first[0][1], wanted)):
+    if len(first) == 1 and (rows := wrapped_rows(first[0][1], wanted, choose)):
         first = [(first[0][0], row) for row in rows]
     yield from chain(first, values)
-
-
-def _wrapped_rows(value: Any, wanted: Collection[str]) -> list[Any] | None:
-    """The rows in a file that is one object: `{"data": [rows]}`, or a list for each column."""
-    if not isinstance(value, dict):
-        return None
-    lists = [v for v in value.values() if v and isinstance(v, list) and not looks_like_messages(v)]
-    tables = [items for items in lists if all(isinstance(item, dict) for item in items)]
-    if len(tables) == 1 and set(map(folded, value)).isdisjoint(map(folded, wanted)):
-        return tables[0]
-    if len(lists) == len(value) and len(set(map(len, lists))) == 1:
-        return [dict(zip(value, cells, strict=True)) for cells in zip(*lists, strict=True)]
-    return None
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,16 +1,16 @@
 """The prompts of a data set, tokenised as they are needed, and the order they come in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from umbel.data.encoding import Encoder
+from umbel.data.orders import order_of
+from umbel.data.preparing import Source
 from umbel.data.rows import Rows
-from umbel.data.wording import Wording
 from umbel.errors import InputError
 from umbel.groups import Prompt
-from umbel.randomness import Stream, keyed
+
+_MOST_SKIPPED = 10_000  # in a row; a stream may never come round
 
 
 @dataclass(frozen=True)
@@ -55,31 +55,31 @@ class Prompts:
     def __init__(
         self,
         rows: Rows,
-        wording: Wording,
         encoder: Encoder,
-        check: Callable[[Prompt], None],
+        check: Callable[[Prompt, Source], None],
         shuffle_seed: int | None,
         warn: Callable[[str], None],
     ) -> None:
         self.skipped = 0
-        self._rows, self._wording, self._encoder, self._check = rows, wording, encoder, check
-        self._shuffle_seed, self._warn = shuffle_seed, warn
+        self._encoder, self._check, self._warn = encoder, check, warn
+        self._order = order_of(rows, shuffle_seed)
+        self._most_skipped = max(2 * len(rows), _MOST_SKIPPED)
         self._position = 0  # rows passed so far, over all epochs
-        self._order: tuple[int, np.ndarray] | None = None
 
     def take(self, count: int) -> list[Prompt]:
         """The next `count` prompts. A step that spans the end of an epoch is still full."""
-        return self._take(count, stop_at=None)
+        return self._take(count, distinct=False)
 
     def take_distinct(self, count: int) -> list[Prompt]:
         """Up to `count` prompts, from the first epoch only."""
-        return self._take(count, stop_at=len(self._rows))
+        return self._take(count, distinct=True)
 
-    def check_first(self, count: int) -> None:
-        """Raise what taking the first `count` prompts would raise, and take none."""
+    def check_first(self, count: int) -> Prompt:
+        """Raise what taking the first `count` prompts would raise, and take none. Gives the first."""
         warn, self._warn = self._warn, lambda _text: None  # taking them for real will warn
-        self.take(count)
+        first = self.take(count)[0]
         self._position, self.skipped, self._warn = 0, 0, warn
+        return first
 
     def state_dict(self) -> dict[str, int]:
         return {"position": self._position, "skipped": self.skipped}
@@ -87,36 +87,34 @@ class Prompts:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._position, self.skipped = state["position"], state["skipped"]
 
-    def _take(self, count: int, stop_at: int | None) -> list[Prompt]:
-        under_way, first_objection = self._position > 0, None
+    def _take(self, count: int, distinct: bool) -> list[Prompt]:
+        order, under_way, first_objection = self._order, self._position > 0, None
         prompts: list[Prompt] = []
-        while len(prompts) < count and self._position != stop_at:
+        order.skip_to(last_usable := self._position)
+        while len(prompts) < count and (not distinct or order.in_first_epoch(self._position)):
+            rows, index = order.at(self._position)
             self._position += 1
             try:
-                prompts.append(self._prompt(self._row_at(self._position - 1)))
+                prompts.append(self._prompt(rows, index))
+                last_usable = self._position
             except InputError as error:
                 if not under_way and not isinstance(error, _OverUsersLimit):
                     raise
                 self.skipped += 1
-                if self.skipped == self._position == len(self._rows):
+                if self.skipped == self._position and not order.in_first_epoch(self._position):
                     raise InputError(f"No row is short enough. {error}") from None
+                if self._position - last_usable >= self._most_skipped:
+                    raise InputError(
+                        f"None of the last {self._most_skipped:,} rows makes a prompt. {error}"
+                    ) from None
                 first_objection = error if self.skipped == 1 else first_objection
         if first_objection:
-            count_in = f"{self.skipped} of those taken" if stop_at else "counted in skipped_rows"
+            count_in = f"{self.skipped} of those taken" if distinct else "counted in skipped_rows"
             self._warn(f"{first_objection} Such rows are left out ({count_in}).")
         return prompts
 
-    def _row_at(self, position: int) -> int:
-        epoch, offset = divmod(position, len(self._rows))
-        if self._shuffle_seed is None:
-            return offset
-        if self._order is None or self._order[0] != epoch:
-            order = keyed(self._shuffle_seed, Stream.ORDER, epoch).permutation(len(self._rows))
-            self._order = epoch, order
-        return int(self._order[1][offset])
-
-    def _prompt(self, index: int) -> Prompt:
-        row, place = self._rows[index], self._rows.place(index)
-        prompt = self._encoder.encode(*self._wording.word(row, place), row, place)
-        self._check(prompt)
-        return prompt
+    def _prompt(self, rows: Rows, index: int) -> Prompt:
+        row, place, source = rows[index], rows.place(index), rows.source(index)
+        prompt = self._encoder.encode(*source.wording.word(row, place), row, place)
+        self._check(prompt, source)
+        return replace(prompt, source=source.config.name)

@@ -8,10 +8,13 @@ from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from umbel.errors import InputError, brief, suggestion
 from umbel.groups import Row
+
+if TYPE_CHECKING:
+    from umbel.data.preparing import Source
 
 # A row, after a number and the function that makes its place from that number.
 Numbered = tuple[Callable[[int], str], int, Row]
@@ -19,6 +22,8 @@ Numbered = tuple[Callable[[int], str], int, Row]
 
 class Rows(ABC):
     """Rows by number. Every read gives a copy, so nobody can change a later epoch."""
+
+    is_stream = False  # if so, these are only its first rows
 
     def __init__(self) -> None:
         # Each set of columns that occurs, and the place of the first row that has it.
@@ -33,6 +38,14 @@ class Rows(ABC):
     @abstractmethod
     def place(self, index: int) -> str:
         """Where the user finds this row."""
+
+    def source(self, index: int) -> "Source":
+        """Whose row this is, once its source has prepared it."""
+        raise NotImplementedError
+
+    @property
+    def sources(self) -> list["Source"]:
+        return []
 
     @property
     def columns(self) -> list[str]:
@@ -69,15 +82,28 @@ class ListRows(Rows):
         return f"{self._name}[{index}]"
 
 
+class NumberedRows(ListRows):
+    """Rows in memory that keep their places."""
+
+    def __init__(self, rows: Sequence[Numbered]) -> None:
+        self._numbered = rows
+        super().__init__([row for _, _, row in rows], "")
+
+    def place(self, index: int) -> str:
+        namer, number, _ = self._numbered[index]
+        return namer(number)
+
+
 class DatasetRows(ListRows):
-    """A `datasets.Dataset`, which stays on disk if it is there. Its rows all have one shape."""
+    """A data set of `datasets` or torch, read as needed. Its first row gives its columns."""
 
     def __init__(self, dataset: Any, name: str) -> None:
-        super().__init__([dataset[0]] if len(dataset) else [], name)
+        super().__init__([as_row(dataset[0], f"{name}[0]")] if len(dataset) else [], name)
         self._rows = dataset
 
     def __getitem__(self, index: int) -> Row:
-        return self._rows[index]
+        row = as_row(self._rows[index], self.place(index))
+        return row if hasattr(self._rows, "column_names") else copy.deepcopy(row)
 
 
 class SpooledRows(Rows):
@@ -91,8 +117,8 @@ class SpooledRows(Rows):
         self._numbers, self._offsets = array("q"), array("q", [0])
         self._namers: list[Callable[[int], str]] = []  # each serves from its start to the next
         self._namer_starts: list[int] = []
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._file = _with_room(tempfile.TemporaryFile)
+        weakref.finalize(self, self._file.raw.close)  # with no flush, which a full disk fails
         for index, (namer, number, row) in enumerate(rows):
             if not self._namers or namer != self._namers[-1]:
                 self._namers.append(namer)
@@ -100,7 +126,9 @@ class SpooledRows(Rows):
             if (shape := tuple(row)) not in self.shapes:
                 self.shapes[shape] = namer(number)
             self._numbers.append(number)
-            self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(row)))
+            size = _with_room(self._file.write, pickle.dumps(row))
+            self._offsets.append(self._offsets[-1] + size)
+        _with_room(self._file.flush)
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -111,6 +139,17 @@ class SpooledRows(Rows):
 
     def place(self, index: int) -> str:
         return self._namers[bisect_right(self._namer_starts, index) - 1](self._numbers[index])
+
+
+def _with_room(write: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return write(*arguments)
+    except OSError as error:
+        raise InputError(
+            f"data: cannot write the rows' temporary copy in {tempfile.tempdir or 'any folder'}: "
+            f"{error.strerror}. Set the environment variable TMPDIR to a folder with room for "
+            "about the data's size."
+        ) from None
 
 
 def as_row(item: Any, place: str) -> Row:

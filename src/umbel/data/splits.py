@@ -1,20 +1,24 @@
 """The training and held-out rows, ready to be worded."""
 
 from collections.abc import Callable, Collection
-from functools import partial
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from umbel.config.data import DataConfig
-from umbel.data.columns import respellings
+from umbel.data.folders import named_paths
+from umbel.data.objects import in_order
+from umbel.data.preparing import Source
 from umbel.data.rows import Rows
 from umbel.data.sources import Opener
-from umbel.data.transforming import Transform
-from umbel.data.views import RenamedRows, SelectedRows
-from umbel.data.wording import named_columns
+from umbel.data.streams import Blocks, Read, StreamRows
+from umbel.data.views import JoinedRows, SelectedRows
 from umbel.errors import InputError
 from umbel.randomness import Stream, keyed
+
+_Parts = list[tuple[Source, Rows | Read]]
 
 
 def load_splits(
@@ -24,38 +28,87 @@ def load_splits(
     tokenizer: Callable[[], Any],
     note: Callable[[str], None],
     held_out_only: bool = False,
+    most_held_out: int = 1,
 ) -> dict[str, Rows]:
-    """`train`, and `eval` if there is one."""
-    wanted = {*named_columns(config), *reward_columns}
-    transform = config.transform and Transform(config.transform, config.workers, tokenizer)
-    if config.workers and not transform:
+    """`train`, and `eval` if there is one. A held-out stream gives its first `most_held_out`."""
+    note = cache(note)  # a stream meets the same things in every block and epoch
+    configs = {name: config.sources(name) for name in ("train", "eval")}
+    own_transforms = (each.transform for listed in configs.values() for each in listed.values())
+    if config.workers and not (config.transform or any(own_transforms) or held_out_only):
         raise InputError("data.workers: it runs data.transform, which is not set. Remove it.")
+
+    def opened(name: str) -> _Parts:
+        apart = named_paths([*configs["eval"].values()]) if name == "train" else ()
+        parts, opener = [], Opener(note, tokenizer, apart)
+        for key, each in configs[name].items():
+            source = Source(each, key, config, reward_columns, tokenizer, note)
+            if rows := opener.open(each, key, source.wanted):
+                parts.append((source, rows))
+        return parts
+
     splits = {}
-    train = None if held_out_only and not config.eval_share else config.train
-    for name, sources in (("train", train), ("eval", config.eval)):
-        if sources and (rows := Opener(wanted, note, tokenizer).open(sources, f"data.{name}")):
-            rows = transform.apply(rows, f"data.{name}", note) if transform else rows
-            splits[name] = _respelled(rows, wanted, note)
-    if train and "train" not in splits:
-        raise InputError("data.train: no source is left to train on. Name a local file.")
-    if config.eval_share:
-        splits = _split_off(splits["train"], config.eval_share, seed)
+    if configs["train"] and (config.eval_share or not held_out_only):
+        if not (parts := opened("train")):
+            raise InputError("data.train: no source is left to train on. Name a local file.")
+        splits = _streamed(parts, config) if _has_stream(parts) else _whole(parts, config, seed)
+    if parts := opened("eval"):
+        splits["eval"] = _held_out(parts, most_held_out)
     return {name: rows for name, rows in splits.items() if name == "eval" or not held_out_only}
 
 
-def _respelled(rows: Rows, wanted: Collection[str], note: Callable[[str], None]) -> Rows:
-    renames = {old: new for shape in rows.shapes for old, new in respellings(shape, wanted).items()}
-    for old, new in renames.items():
-        note(f"The column {old!r} is read as {new!r}.")
-    return RenamedRows(rows, partial(respellings, wanted=wanted)) if renames else rows
-
-
-def _split_off(rows: Rows, share: float, seed: int) -> dict[str, Rows]:
+def _whole(parts: _Parts, config: DataConfig, seed: int) -> dict[str, Rows]:
+    rows, share = _joined(parts, "data.train"), config.eval_share
+    if not share:
+        return {"train": rows}
     count = int(share) if share >= 1 else max(1, round(share * len(rows)))
     if count >= len(rows):
         raise InputError(
             f"data.eval_share: {share:g} of {len(rows)} rows leaves none to train on. Lower it."
         )
     order = keyed(seed, Stream.SPLIT).permutation(len(rows))
-    parts = {"train": order[count:], "eval": order[:count]}
-    return {name: SelectedRows(rows, np.sort(indices)) for name, indices in parts.items()}
+    indices = {"train": order[count:], "eval": order[:count]}
+    return {name: SelectedRows(rows, np.sort(each)) for name, each in indices.items()}
+
+
+def _streamed(parts: _Parts, config: DataConfig) -> dict[str, Rows]:
+    if 0 < (share := config.eval_share or 0) < 1:
+        raise InputError(
+            "data.eval_share: a stream's length is unknown, so it has no share. Give a number of "
+            "rows, such as 100: its first ones are then held out."
+        )
+    blocks = Blocks(_as_streams(parts), "data.train", config.buffer_rows, int(share))
+    later = iter(blocks)
+    if (first := next(later, None)) is None:
+        left = " after data.eval_share's. Lower that" if blocks.held_out else ". Pass a fresh one"
+        raise InputError(f"data.train: the stream has no rows{left}.")
+    rows: dict[str, Rows] = {"train": StreamRows(first, later)}
+    return rows | ({"eval": blocks.held_out} if blocks.held_out else {})
+
+
+def _held_out(parts: _Parts, most: int) -> Rows:
+    if not _has_stream(parts):
+        return _joined(parts, "data.eval")
+    kept: list[Rows] = []
+    blocks = Blocks(_as_streams(parts), "data.eval", most, 0)
+    for block in takewhile(lambda block: block.epoch == 0, blocks):
+        kept.append(block.rows)
+        if sum(map(len, kept)) >= most:
+            break
+    if not kept:
+        raise InputError("data.eval: the stream has no rows. Pass a fresh one.")
+    return SelectedRows(rows := JoinedRows(kept), range(min(most, len(rows))))
+
+
+def _joined(parts: _Parts, key: str) -> Rows:
+    prepared = [source.prepare(rows) for source, rows in parts if isinstance(rows, Rows)]
+    if not any(prepared):
+        raise InputError(f"data.transform: it returned None for all of {key}. Return the row.")
+    return JoinedRows([*filter(None, prepared)])
+
+
+def _has_stream(parts: _Parts) -> bool:
+    return not all(isinstance(rows, Rows) for _, rows in parts)
+
+
+def _as_streams(parts: _Parts) -> list[tuple[Source, Read]]:
+    return [(s, partial(in_order, rows) if isinstance(rows, Rows) else rows) for s, rows in parts]

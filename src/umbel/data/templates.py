@@ -57,6 +57,8 @@ class Template:
                 f"{place}: column {column!r} is null, and {self.key} needs it. "
                 "Fill it in or remove the row."
             )
+        if isinstance(value, list) and value and all(map(_is_typed_text, value)):
+            return "".join(part["text"] for part in value)
         if isinstance(value, list | dict):
             return json.dumps(value, ensure_ascii=False, default=str)
         return str(value)
@@ -66,6 +68,10 @@ def placeholders(text: str) -> list[str]:
     """Whatever stands in single braces and is not an argument of LaTeX."""
     bare = (m for m in _BRACES.finditer(text) if not _LATEX_BEFORE.search(text, 0, m.start()))
     return [match["name"] for match in bare if match["name"]]
+
+
+def _is_typed_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
 
 
 def _is_word(text: str) -> bool:

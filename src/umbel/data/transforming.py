@@ -23,34 +23,27 @@ _CHUNK_ROWS = 512
 
 
 class Transform:
-    def __init__(self, use: Any, workers: int | None, tokenizer: Callable[[], Any]) -> None:
+    def __init__(self, use: Any, key: str, workers: int | None, tokenizer: Callable[[], Any]) -> None:
         """`tokenizer` is called only if the function wants one."""
-        function = _find(use)
+        function = _find(use, key)
         names = list(inspect.signature(function).parameters.values())
         required = [p for p in names if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
         if not names or len(required) > 2:
-            raise InputError("data.transform: it must be fn(row) or fn(row, tokenizer). Change it.")
+            raise InputError(f"{key}: it must be fn(row) or fn(row, tokenizer). Change it.")
         named = [p.name for p in names[1:] if p.name == "tokenizer"] or [
             p.name for p in required[1:]
         ]
-        self._build = partial(_chunk_function, use, {name: tokenizer() for name in named})
-        self._workers = workers
+        self._build = partial(_chunk_function, use, key, {name: tokenizer() for name in named})
+        self._key, self._workers = key, workers
 
-    def apply(self, rows: Rows, key: str, note: Callable[[str], None]) -> Rows:
+    def apply(self, rows: Rows) -> Rows:
         size = max(1, min(_CHUNK_ROWS, len(rows) // (self._workers or 1)))
         chunks = (
             [(rows.place(index), rows[index]) for index in range(len(rows))[start : start + size]]
             for start in range(0, len(rows), size)
         )
         done = self._in_workers(chunks) if self._workers else map(self._build(), chunks)
-        kept = SpooledRows(_numbered(rows, chain.from_iterable(done)))
-        if not len(kept):
-            raise InputError(f"data.transform: it returned None for all of {key}. Return the row.")
-        if len(kept) < len(rows):
-            note(
-                f"data.transform dropped {len(rows) - len(kept):,} of {len(rows):,} rows of {key}."
-            )
-        return kept
+        return SpooledRows(_numbered(rows, chain.from_iterable(done)))
 
     def _in_workers(self, chunks: Iterator[Chunk]) -> Iterator[Results]:
         """The results in order, with one chunk in flight per worker."""
@@ -71,21 +64,21 @@ class Transform:
                     running.append(threads.submit(worker.call, (chunk,), None))
                 yield from (future.result() for future in running)
             except WorkerDied as error:
-                raise InputError(f"data.transform: {error}. Try it without data.workers.") from None
+                raise InputError(f"{self._key}: {error}. Try it without data.workers.") from None
             finally:
                 for worker in workers:
                     worker.stop()
 
 
-def _find(use: Any) -> Callable[..., Any]:
-    function = import_object(use, "data.transform") if isinstance(use, str) else use
+def _find(use: Any, key: str) -> Callable[..., Any]:
+    function = import_object(use, key) if isinstance(use, str) else use
     if not callable(function):
-        raise InputError(f"data.transform: {use} is not a function. Name one.")
+        raise InputError(f"{key}: {use} is not a function. Name one.")
     return function
 
 
-def _chunk_function(use: Any, keywords: dict[str, Any]) -> Callable[[Chunk], Results]:
-    function = _find(use)
+def _chunk_function(use: Any, key: str, keywords: dict[str, Any]) -> Callable[[Chunk], Results]:
+    function = _find(use, key)
 
     def transform(place: str, row: Row) -> Row | None:
         lenient = LenientRow(row)
@@ -93,7 +86,7 @@ def _chunk_function(use: Any, keywords: dict[str, Any]) -> Callable[[Chunk], Res
             result = function(lenient, **keywords)
         except Exception as error:
             raise InputError(
-                f"{place}: data.transform raised an error. Fix it, or return None to drop the row."
+                f"{place}: {key} raised an error. Fix it, or return None to drop the row."
                 f"\n{user_traceback(error)}"
             ) from None
         if result is None:

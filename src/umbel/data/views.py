@@ -2,12 +2,17 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from umbel.data.rows import Rows
 from umbel.groups import Row
+
+if TYPE_CHECKING:
+    from umbel.data.preparing import Source
 
 
 class JoinedRows(Rows):
@@ -29,6 +34,14 @@ class JoinedRows(Rows):
         part, offset = self._locate(index)
         return part.place(offset)
 
+    def source(self, index: int) -> "Source":
+        part, offset = self._locate(index)
+        return part.source(offset)
+
+    @property
+    def sources(self) -> list["Source"]:
+        return list(dict.fromkeys(source for part in self._parts for source in part.sources))
+
     def _locate(self, index: int) -> tuple[Rows, int]:
         number = bisect_right(self._starts, index) - 1
         return self._parts[number], index - self._starts[number]
@@ -48,25 +61,29 @@ class SelectedRows(Rows):
     def place(self, index: int) -> str:
         return self._rows.place(int(self._indices[index]))
 
+    def source(self, index: int) -> "Source":
+        return self._rows.source(int(self._indices[index]))
+
+    @property
+    def sources(self) -> list["Source"]:
+        return self._rows.sources
+
 
 class RenamedRows(Rows):
     def __init__(self, rows: Rows, renames: Callable[[Sequence[str]], Mapping[str, str]]) -> None:
         """`renames` gives {old name: new name} for a row with the given columns."""
         super().__init__()
         self._rows = rows
-        self._names = {
-            shape: tuple(renames(shape).get(column, column) for column in shape)
-            for shape in rows.shapes
-        }
+        self._names = cache(lambda shape: tuple(renames(shape).get(name, name) for name in shape))
         for shape, place in rows.shapes.items():
-            self.shapes.setdefault(self._names[shape], place)
+            self.shapes.setdefault(self._names(shape), place)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Row:
         row = self._rows[index]
-        return dict(zip(self._names[tuple(row)], row.values(), strict=True))
+        return dict(zip(self._names(tuple(row)), row.values(), strict=True))
 
     def place(self, index: int) -> str:
         return self._rows.place(index)

@@ -1,86 +1,157 @@
 """From a row to the prompt its user meant: a string or a list of messages."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from umbel.config.data import DataConfig, MessageConfig
+from umbel.config.data import LastTurn, MessageConfig
+from umbel.data.conversations import as_messages, content_text, is_left_open, text_of
 from umbel.data.rows import Rows
 from umbel.data.templates import Template, placeholders
 from umbel.errors import InputError, brief
 from umbel.groups import Messages, Row
 
 ROWS_CHECKED = 20_000  # before training; a bad row after these is skipped when it comes up
+_CONVERSATIONS = "messages", "conversations", "conversation", "chat", "dialogue", "dialog"
 _FIX = "Fill it in, or remove the row: a data.transform that returns None drops it."
 
 
 class Wording:
     def __init__(
-        self, prompt: str | list[MessageConfig] | None, system: str | None, columns: Collection[str]
+        self,
+        prompt: str | list[MessageConfig] | None,
+        system: str | None,
+        columns: Collection[str],
+        last_turn: LastTurn = "auto",
+        keys: tuple[str, str] = ("data.prompt", "data.system"),
     ) -> None:
-        self._text = Template(prompt, columns, "data.prompt") if isinstance(prompt, str) else None
+        """`keys` are those under which the user gave `prompt` and `system`."""
+        self._last_turn, (self._key, system_key) = last_turn, keys
+        self._text = Template(prompt, columns, self._key) if isinstance(prompt, str) else None
         self._turns = [
-            (turn.role, Template(turn.content, columns, f"data.prompt.{number}.content"))
+            (turn.role, Template(turn.content, columns, f"{self._key}.{number}.content"))
             for number, turn in enumerate(prompt if isinstance(prompt, list) else [])
         ]
-        self._system = Template(system, columns, "data.system") if system else None
+        self._system = Template(system, columns, system_key) if system else None
         parts = [self._text] if self._text else [turn for _, turn in self._turns]
-        self._columns = [column for part in parts for column in part.columns]
+        self._templates = [*parts, *filter(None, [self._system])]
+        self._asked = [column for part in parts for column in part.columns]
+        # The column that is the prompt by itself, and so may hold a conversation.
+        self._whole = parts[0].sole_column if len(parts) == 1 else None
+        if not parts:
+            self._whole = next((c for c in ("prompt", *_CONVERSATIONS) if c in columns), "prompt")
+            self._asked = [self._whole]
 
-    def check(self, rows: Rows) -> None:
+    @property
+    def columns(self) -> dict[str, str]:
+        """The columns that the model reads, each with the key that says so."""
+        named = {column: each.key for each in self._templates for column in each.columns}
+        return dict.fromkeys(self._asked, self._key) | named
+
+    def check(self, rows: Rows, warn: Callable[[str], None] = lambda _text: None) -> None:
         """Raise if a row lacks a column that the prompt needs, or an early one makes no prompt."""
         if not self._text and not self._turns:
-            fix = 'Add it, or set a template such as data.prompt = "{question}".'
-            rows.require(["prompt"], "umbel", fix)
-        for template in filter(None, (self._text, self._system, *(t for _, t in self._turns))):
+            fix = f'Add it, or set a template such as {self._key} = "{{question}}".'
+            rows.require(self._asked, "umbel", fix)
+        for template in self._templates:
             for column in template.columns:
                 rows.require([column], template.key, "Add it, or remove the row.")
+        said = set()
         for index in range(min(len(rows), ROWS_CHECKED)):
-            self.word(rows[index], rows.place(index))
+            row, place = rows[index], rows.place(index)
+            for doubt in self._doubts(row, self.word(row, place)[0]):
+                if doubt not in said:
+                    said.add(doubt)
+                    warn(f"{place}: {doubt}")
 
     def word(self, row: Row, place: str) -> tuple[str | Messages, str | None]:
         """The row's prompt and its system prompt."""
-        if self._columns and all(row[column] == "" for column in self._columns):
-            raise InputError(f"{place}: the prompt is empty, as {self._columns[0]!r} is. {_FIX}")
+        for column in (column for column in self.columns if column not in row):
+            raise InputError(f"{place}: no column {column!r} (found {list(row)}). {_FIX}")
+        if self._asked and all(_is_empty(row[column]) for column in self._asked):
+            raise InputError(f"{place}: the prompt is empty, as {self._asked[0]!r} is. {_FIX}")
         system = self._system.fill(row, place) if self._system else None
         return _checked(self._prompt(row, place), place), system
 
+    def answer(self, row: Row) -> str | None:
+        """The last turn of the row's conversation, if that is kept from the model."""
+        turns = (self._conversation(row, column) for column in self._asked)
+        return next((text_of(answer) for _, answer in turns if answer), None)
+
     def _prompt(self, row: Row, place: str) -> Any:
+        asked = {column: self._conversation(row, column) for column in self._asked}
+        if self._whole and (messages := asked[self._whole][0]):
+            return messages
+        for column, (messages, answer) in asked.items():
+            if messages and (answer or len(messages) == 1):  # a question, to go inside other text
+                question = content_text(messages[0].get("content")) if len(messages) == 1 else None
+                row = row | {column: messages if question is None else question}
         if self._turns:
             return [{"role": role, "content": turn.fill(row, place)} for role, turn in self._turns]
-        if self._text is None:
-            return row.get("prompt")
-        column = self._text.sole_column
-        return (
-            row[column]
-            if column and looks_like_messages(row[column])
-            else self._text.fill(row, place)
-        )
+        return self._text.fill(row, place) if self._text else row[self._asked[0]]
+
+    def _conversation(self, row: Row, column: str) -> tuple[Messages | None, Row | None]:
+        """The messages in `column`, if it holds any, and apart from them the turn that answers."""
+        messages = as_messages(given := row.get(column))
+        if not messages or len(messages) < 2 or messages[-1]["role"] != "assistant":
+            return messages, None
+        is_answer = self._last_turn == "answer"
+        if self._last_turn == "auto" and column == self._whole:
+            as_in_trl = "prompt" in column.lower() and isinstance(given, list) and given == messages
+            is_answer = not as_in_trl and not is_left_open(messages[-1])
+        return (messages[:-1], messages[-1]) if is_answer else (messages, None)
+
+    def _doubts(self, row: Row, prompt: str | Messages) -> Iterator[str]:
+        for column in self._asked if self._last_turn == "auto" else ():
+            messages, answer = self._conversation(row, column)
+            if answer:
+                yield (
+                    f"the last turn in {column!r} is taken as the answer: rewards get it, and the "
+                    'model does not. Set data.last_turn to "answer" to confirm that, or "prompt".'
+                )
+            elif messages and messages[-1]["role"] == "assistant":
+                if not is_left_open(messages[-1]):
+                    yield (
+                        f"{column!r} ends with an assistant turn, which the model reads. Set "
+                        'data.last_turn to "answer" if it is the answer, or else to "prompt".'
+                    )
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        asked = [text_of(turn) for turn in turns if turn["role"] == "user"]
+        cells = [row[column] for column in self._asked]
+        is_blank = bool(cells) and all(isinstance(c, str) and not c.strip() for c in cells)
+        if is_blank or (asked and not asked[-1].strip()):
+            yield f"the question is blank, and is trained on as it is. {_FIX}"
 
 
-def named_columns(config: DataConfig) -> set[str]:
+def named_columns(prompt: str | list[MessageConfig] | None, system: str | None) -> set[str]:
     """The columns that the templates may mean, known before any data is read."""
-    prompt = config.prompt or "{prompt}"
+    prompt = prompt or "{prompt}"
     texts = [prompt] if isinstance(prompt, str) else [turn.content for turn in prompt]
-    return {name for text in (*texts, config.system or "") for name in placeholders(text)}
+    return {name for text in (*texts, system or "") for name in placeholders(text)}
 
 
-def looks_like_messages(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(isinstance(message, dict) and "role" in message for message in value)
-    )
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, str | list) and not value
 
 
 def _checked(prompt: Any, place: str) -> str | Messages:
-    if isinstance(prompt, str):
-        if not prompt:
+    is_parts = isinstance(prompt, list) and all(isinstance(part, dict) for part in prompt)
+    if isinstance(prompt, str) or (is_parts and content_text(prompt) is not None):
+        if not (text := content_text(prompt)):
             raise InputError(f"{place}: the prompt is empty. {_FIX}")
-    elif not looks_like_messages(prompt) or not all(
-        "content" in message or "tool_calls" in message for message in prompt
-    ):
+        return text
+    if not (messages := as_messages(prompt)):
         raise InputError(
             f"{place}: the prompt is {brief(prompt)}. Make it text, or a list of messages such as "
-            '[{"role": "user", "content": "..."}].'
+            '[{"role": "user", "content": "..."}]. A template such as "{column_1}" picks a cell.'
         )
-    return prompt
+    for number, message in enumerate(messages, 1):
+        content = message.get("content")
+        if content_text(content) is None and (content or not message.get("tool_calls")):
+            cause = "no content" if content is None else f"the content {brief(content)}"
+            raise InputError(
+                f"{place}: message {number} has {cause}, but umbel gives the model only text, and "
+                "no images or sound. Make it text, or remove the row."
+            )
+    if not any(map(text_of, messages)):
+        raise InputError(f"{place}: the prompt is empty, as all its messages are. {_FIX}")
+    return messages

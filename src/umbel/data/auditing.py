@@ -1,0 +1,81 @@
+"""Check what the model would read: all of the user's words, and no gold answer unannounced."""
+
+import re
+from collections.abc import Callable, Collection
+
+from umbel.data.conversations import text_of
+from umbel.data.encoding import Encoder
+from umbel.data.gold import gold_columns, leak
+from umbel.data.media import Media
+from umbel.data.preparing import Source
+from umbel.data.split_names import HELD_OUT
+from umbel.data.wording import ROWS_CHECKED
+from umbel.errors import InputError, brief
+from umbel.groups import Prompt
+
+_ROWS_SAMPLED = 200
+
+
+class Audit:
+    def __init__(
+        self, encoder: Encoder, media: Media, scored_by: Collection[str], warn: Callable[[str], None]
+    ) -> None:
+        """`scored_by` are the columns that rewards are told hold the gold answer."""
+        self._encoder, self._media, self._scored_by, self._warn = encoder, media, scored_by, warn
+        self._has_warned = False
+
+    def check_source(self, source: Source) -> None:
+        """Before training, on rows from all over it. `check` meets the others when they come up."""
+        rows, prompts, errors = source.rows, [], []
+        sampled = range(0, len(rows), -(-len(rows) // _ROWS_SAMPLED))
+        early = range(min(len(rows), ROWS_CHECKED) if self._media.suspects(rows.columns) else 0)
+        suspect = (index for index in early if self._media.held_in(rows[index]))
+        for index in sorted({*sampled, *(i for _, i in zip(sampled, suspect, strict=False))}):
+            row, place = rows[index], rows.place(index)
+            try:
+                prompt = self._encoder.encode(*source.wording.word(row, place), row, place)
+                self._check_words(prompt)
+            except InputError as error:
+                errors.append(error)
+                continue
+            self._media.check(prompt, source.wording.columns)
+            prompts.append(prompt)
+        if not prompts:
+            raise errors[0]
+        gold = gold_columns(rows.columns, source.reward_columns, self._scored_by)
+        if found := leak(prompts, gold, source.wording.columns):
+            self._warn(found)
+        for prompt in prompts if source.trains and "step" not in rows.columns else ():
+            if str(split := prompt.row.get("split")).lower() in HELD_OUT:
+                self._warn(
+                    f"{prompt.place}: its column 'split' says {split!r}, but it is in data.train. "
+                    "If it is to be held out, drop such rows with a data.transform."
+                )
+                break
+
+    def check(self, prompt: Prompt, source: Source) -> None:
+        self._check_words(prompt)
+        self._media.check(prompt, source.wording.columns)
+
+    def _check_words(self, prompt: Prompt) -> None:
+        given = prompt.with_system
+        for message in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+            role, text = message["role"], text_of(message).strip()
+            if text in prompt.text:
+                continue
+            # A template may trim, escape or join the words, and act on a switch such as /think.
+            words = re.findall(r"(?<![/\w])\w+", text) or text.split()
+            lost = [word for word in words if word not in prompt.text]
+            if lost and role != "assistant" and len(lost) > len(words) / 2:
+                raise InputError(
+                    f"{prompt.place}: the chat template leaves out the {role} message "
+                    f"{brief(text, 60)}, so the model would never read it. Put its text in a user "
+                    "message, or set data.chat_template to one that keeps it."
+                )
+            if lost and not self._has_warned:
+                self._has_warned = True
+                self._warn(
+                    f"{prompt.place}: the chat template leaves out some of the {role} message "
+                    f"{brief(text, 60)}, such as {brief(lost[0], 30)}. If the model should read "
+                    "it, put it in a user message."
+                )

@@ -1,0 +1,86 @@
+"""Recognise a conversation in the shapes that data sets give it."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from umbel.groups import Messages
+
+_ROLE_KEYS = "role", "from", "speaker", "author", "sender"
+_CONTENT_KEYS = "content", "value", "text", "parts", "message"
+_ROLES = {
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "model", "bot", "ai"], "assistant"),
+    "system": "system",
+}
+_WRITTEN_OUT = re.compile(r"""\s*\[\s*\{\s*["']\w+["']\s*:""")
+# An end that leaves the turn open: <think>, [THINK], a code fence, a brace, a colon.
+_OPEN_END = re.compile(r"(<[A-Za-z_|]+>|\[THINK\]|```[a-z]+|[{:])\s*\Z")
+
+
+def as_messages(value: Any) -> Messages | None:
+    """`value` as messages with `role` and `content`, or `None` if it is no conversation."""
+    value = parsed(value)
+    if isinstance(value, Mapping):
+        lists = [each for each in value.values() if isinstance(each, list)]
+        if value.keys() & {"messages", "conversations"}:
+            return as_messages(value.get("messages") or value.get("conversations"))
+        if len(lists) == len(value) and len(set(map(len, lists))) == 1:  # a list for each key
+            value = [dict(zip(value, each, strict=True)) for each in zip(*lists, strict=True)]
+        elif "role" in value and "content" in value:
+            value = [value]
+    if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
+        return None
+    if all("role" in turn for turn in value) or any(_role(turn) == "user" for turn in value):
+        return list(map(_message, value)) if value and all(map(_role, value)) else None
+    return None
+
+
+def parsed(value: Any) -> Any:
+    """`value` as a list, if it is an array, or a list of objects written out in a cell."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    for parse in (json.loads, ast.literal_eval) if _WRITTEN_OUT.match(value) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value.strip())
+    return value
+
+
+def content_text(content: Any) -> str | None:
+    """The text of a message's content, or `None` if some of it is not text."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, Mapping):
+        is_text = content.get("type") in (None, "text", "input_text", "output_text")
+        return content["text"] if is_text and isinstance(content.get("text"), str) else None
+    if isinstance(content, list | tuple):
+        parts = [content_text(part) for part in content]
+        return None if None in parts else "".join(filter(None, parts))
+    return None
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    return content_text(message.get("content")) or ""
+
+
+def is_left_open(message: Mapping[str, Any]) -> bool:
+    return _OPEN_END.search(text_of(message)[-100:]) is not None
+
+
+def _role(turn: Mapping[str, Any]) -> str | None:
+    name = next((turn[key] for key in _ROLE_KEYS if isinstance(turn.get(key), str)), None)
+    return name and _ROLES.get(name.strip().lower(), name)
+
+
+def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
+    role_key = next(key for key in _ROLE_KEYS if isinstance(turn.get(key), str))
+    message = {"role" if key == role_key else key: value for key, value in turn.items()}
+    if key := next((key for key in _CONTENT_KEYS if turn.get(key) is not None), None):
+        content = turn[key].tolist() if hasattr(turn[key], "tolist") else turn[key]
+        if key != "content":
+            del message[key]
+        message["content"] = str(content) if isinstance(content, int | float) else content
+    return message | {"role": _role(turn)}

@@ -1,0 +1,89 @@
+"""Refuse rows whose images, sound or tools the model is meant to get, as it would not."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from umbel.data.conversations import parsed
+from umbel.errors import InputError
+from umbel.groups import Prompt, Row
+
+_MEDIA = re.compile(r"(?i)(\w+_)?(image|img|picture|photo|video|audio)s?(_?(\d+|paths?|urls?|file\w*))?")
+_TOOLS = re.compile(r"(?i)(available_)?(tool|function)s")
+_ADDRESS = re.compile(
+    r"(?is)(data:(image|audio|video)/|https?://).*|.+\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)"
+)
+
+
+class Media:
+    def __init__(
+        self,
+        ignored: Collection[str],
+        reward_columns: Collection[str],
+        architecture: Any,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._ignored, self._reward_columns, self._warn = {*ignored}, reward_columns, warn
+        self._sees = any(getattr(architecture, f"{k}_config", None) for k in ("vision", "audio"))
+
+    def suspects(self, columns: Iterable[str]) -> list[str]:
+        names = (str(column) for column in columns if column not in self._ignored)
+        return [name for name in names if _MEDIA.fullmatch(name) or _TOOLS.fullmatch(name)]
+
+    def held_in(self, row: Row) -> bool:
+        return any(_tool_names(row[c]) or _kind(row[c], True) for c in self.suspects(row))
+
+    def check(self, prompt: Prompt, read: Collection[str]) -> None:
+        """`read` are the columns that the prompt is made of."""
+        for column, value in prompt.row.items():
+            if column in self._ignored:
+                continue
+            knowingly = f'To train without it, set data.ignore_columns = ["{column}"].'
+            tools = _tool_names(value) if _TOOLS.fullmatch(str(column)) else []
+            if not all(name in prompt.text for name in tools):
+                raise InputError(
+                    f"{prompt.place}: the column {column!r} describes tools, but umbel does not "
+                    f"give them to the model. Put {{{column}}} into data.system. {knowingly}"
+                )
+            kind = _kind(value, bool(_MEDIA.fullmatch(str(column))))
+            is_for_rewards = column in self._reward_columns and not self._sees
+            if not kind or is_for_rewards or (kind == "address" and column in read):
+                continue
+            text = (
+                f"{prompt.place}: the column {column!r} holds images or sound, but umbel gives the "
+                f"model only text. {knowingly}"
+            )
+            if kind == "content" or self._sees:
+                raise InputError(text)
+            self._ignored.add(column)  # a model of text could never have been meant to open it
+            self._warn(text)
+
+
+def _kind(value: Any, is_named_so: bool) -> str | None:
+    """Whether `value` is a picture or the like ("content"), or says where one is ("address")."""
+    if isinstance(value, list | tuple):
+        return next(filter(None, (_kind(item, is_named_so) for item in value[:8])), None)
+    if hasattr(value, "getpixel") or type(value).__name__ in ("AudioDecoder", "VideoDecoder"):
+        return "content"
+    if not is_named_so:
+        return None
+    if isinstance(value, Mapping):
+        return _kind(list(value.values()), True)
+    if isinstance(value, str):
+        is_base64 = re.fullmatch(r"[A-Za-z0-9+/]{80,}=*", value) and not value.isalnum()
+        return "content" if is_base64 else "address" if _ADDRESS.fullmatch(value) else None
+    return "content" if isinstance(value, bytes) or getattr(value, "ndim", 0) else None
+
+
+def _tool_names(value: Any) -> list[str]:
+    """Of the tools that `value` describes in JSON Schema. A list of words describes none."""
+    value = parsed(value)
+    names = []
+    for tool in value if isinstance(value, list) else [value]:
+        if isinstance(tool, Mapping):
+            schema = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
+            described = schema.keys() & {"parameters", "description", "input_schema"}
+            names += [str(schema["name"])] if "name" in schema and (described or schema is not tool) else []
+        elif callable(tool):
+            names.append(getattr(tool, "__name__", str(tool)))
+    return names
