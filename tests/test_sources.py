@@ -2,9 +2,15 @@
 
 import json
 import os
+import re
+import resource
+import signal
+from datetime import date
 from pathlib import Path
 
 import datasets
+import openpyxl
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -76,6 +82,10 @@ def write_rows(name, rows):
         ("a.csv", CSV.replace("question,answer", " QUESTION , Answer")),
         ("a.csv", CSV.replace("answer\n", "answer,,\n").replace("007", "007,,")),
         ("a.csv", CSV + "question,answer\n"),
+        ("a.txt", CSV),
+        ("a.txt", "Bank\n" + re.sub(r";(?=[01a])", "\t", SEMICOLONS)),
+        ("a.xls", re.sub(r";(?=[01a])", "\t", SEMICOLONS)),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS[::-1]})),
     ],
 )
 def test_files_as_people_save_them_give_the_same_rows(name, text):
@@ -110,11 +120,31 @@ def test_quotes_in_a_tab_separated_file_may_be_text():
     assert read(name) == [{"question": '"Stop," he said', "answer": "1"}]
 
 
-def test_a_named_encoding_is_used():
-    name = write("a.csv", "question,answer\nПривет,1\n", "cp1251")  # noqa: RUF001
-    with pytest.raises(InputError, match=r"a\.csv, line 2.*`encoding`"):
-        read(name)
-    assert read({"path": name, "encoding": "cp1251"})[0]["question"] == "Привет"
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("čtyři", "cp1250"), ("šťastný", "cp1250"), ("Привет", "cp1251"), ("三加四等于多少", "gbk")],
+)
+def test_a_code_page_is_never_assumed_in_silence_and_can_be_named(word, encoding):
+    name, notes = write("a.csv", f"question,answer\n{word},1\n", encoding), []
+    try:
+        splits(name, notes=notes)
+    except InputError as error:
+        notes.append(str(error))
+    assert re.search(r"a\.csv, line 2.*1252.*data\.train\.encoding", notes[-1])
+    rows = read({"path": name, "encoding": encoding}, notes=(notes := []))
+    assert rows == [{"question": word, "answer": "1"}]
+    assert not notes
+
+
+def test_an_encoding_shows_however_far_down_and_however_short_the_text():
+    for word in ["é", "naïve", "3 × 4", "€", "£5", "déjà vu à l'été", "ÿ"]:  # noqa: RUF001
+        for encoding in ("utf-8", "cp1252", "utf-16-le", "utf-32"):
+            assert read(write("a.txt", word + " in one\n", encoding), prompt=None) == [
+                {"prompt": word + " in one"}
+            ]
+    for encoding in ("utf-8", "cp1252"):
+        name = write("a.txt", ("x" * 9999 + "\n") * 300 + "café\n", encoding)
+        assert read(name, prompt=None)[-1] == {"prompt": "café"}
 
 
 @pytest.mark.parametrize(
@@ -135,9 +165,10 @@ def test_a_named_encoding_is_used():
         ("a.csv", CSV + ",3\n", "a.csv, line 5: the prompt is empty"),
         ("a.csv", "question,question\na,b\n", "line 1: 2 columns are named 'question'"),
         ("a.csv", "question,answer\n", "no rows"),
-        ("a.csv", CSV.encode() + b"caf\xe9,1\n", "a.csv, line 5: not UTF-8, though line 2 is"),
+        ("a.csv", CSV.encode() + b"caf\xe9,1\n", "a.csv, line 5: .*utf-8.*train.encoding"),
         ("a.csv", b"PK\x03\x04", "spreadsheet"),
         ("a.parquet", b"PAR1 cut off", "a.parquet: not a whole Parquet file"),
+        ("a.txt", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not (a )?text"),
         ("a.dat", CSV, "format"),
     ],
     ids=lambda value: str(value)[:30],
@@ -174,6 +205,132 @@ def test_a_folders_test_file_stays_out_of_training():
     write_rows("d/test.jsonl", numbered(2, 3))
     found = splits("d", eval="d")
     assert (listed(found["train"]), listed(found["eval"])) == (numbered(3), numbered(2, 3))
+
+
+@pytest.mark.parametrize("source", ["d", "d/*.jsonl", "d/**/*"])
+@pytest.mark.parametrize("name", ["test", "math_val-01", "mathTest", "held-out", "testing"])
+def test_a_held_out_file_beside_one_of_any_name_is_not_trained_on(source, name):
+    write_rows("d/contest_problems.jsonl", numbered(3))
+    write_rows(f"d/{name}.jsonl", numbered(2, 3))
+    found = splits(source, eval=source, notes=(notes := []))
+    assert (listed(found["train"]), listed(found["eval"])) == (numbered(3), numbered(2, 3))
+    assert f"and not {name}.jsonl" in notes[0]
+    assert read({"path": source, "split": "all"}) == numbered(5)
+
+
+def test_a_file_that_is_held_out_by_name_leaves_its_folder_and_one_alone_is_announced():
+    write_rows("d/a.jsonl", numbered(3))
+    write_rows("d/exam.jsonl", numbered(2, 3))
+    write("d/more.jsonl.gz", "")
+    assert read("d", eval="d/exam.jsonl", notes=(notes := [])) == numbered(3)
+    assert "more.jsonl.gz is not read" in notes[0]
+    write_rows("e/test.jsonl", numbered(2))
+    for source, count in (("e", 1), ({"path": "e", "split": "all"}, 0), ("e/test*", 0)):
+        assert read(source, notes=(notes := [])) == numbered(2)
+        assert sum("named as held-out" in note for note in notes) == count
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records", "values"])
+@pytest.mark.parametrize("index", [[0, 1, 2], [7, 3, 10], ["a", "b", "c"]])
+def test_every_layout_that_pandas_writes_gives_its_rows(orient, index):
+    pandas.DataFrame(numbered(3), index=index).to_json("a.json", orient=orient)
+    rename = {"column_1": "question", "column_2": "answer"} if orient == "values" else {}
+    rows = read({"path": "a.json", "rename": rename})
+    assert [{key: row[key] for key in ("question", "answer")} for row in rows] == numbered(3)
+
+
+def test_a_file_of_one_row_stays_one_row():
+    turns = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
+    for row in ({"question": "q", "answer": {"0": 1}}, {"conversations": turns, "answer": "a"}):
+        assert read(write_rows("a.json", [row]), prompt=None) == [row]
+
+
+def test_text_with_commas_or_tabs_and_no_header_stays_text():
+    lines = ["Give the question, answer, and why", "Then, stop"]
+    assert read(write("a.txt", "\n".join(lines)), prompt=None) == [{"prompt": x} for x in lines]
+    name = write("a.txt", "3 + 4?\t7\n1 + 1?\t2\n")
+    for source, count in ((name, 1), ({"path": name, "format": "text"}, 0)):
+        assert len(read(source, prompt=None, notes=(notes := []))) == 2
+        assert sum("add a header" in note for note in notes) == count
+    assert read(write("a.txt", "question\nq0\n")) == [{"question": "q0"}]
+
+
+def write_book(name, **sheets):
+    book = openpyxl.Workbook()
+    for title, lines in sheets.items():
+        sheet = book.create_sheet(title)
+        for line in lines:
+            sheet.append(line)
+    Path(name).parent.mkdir(exist_ok=True)
+    book.save(name)
+    return name
+
+
+def test_a_sheet_gives_the_text_that_its_csv_would():
+    cells = {"007": "007", "7": 7, "0.3": 0.1 + 0.2, "TRUE": True, "12345678901": 12345678901}
+    table = [[None, "Question", "answer"], *([None, "q", cell] for cell in cells.values())]
+    name = write_book("d/a.xlsx", Notes=[["Read me"]], Sums=[["Bank"], [], *table])
+    write("d/~$a.xlsx", "Excel's lock")
+    for source in (name, "d"):
+        rows = splits(source)["train"]
+        assert listed(rows) == [{"question": "q", "answer": text} for text in cells]
+        assert rows.place(0) == "d/a.xlsx, sheet 'Sums', row 4"
+
+
+def test_a_workbooks_other_sheets_and_its_dates_are_announced():
+    header = ["question", "answer"]
+    name = write_book("a.xlsx", Test=[header, ["t", date(2024, 1, 2)]], Sums=[header, ["s", 1]])
+    assert read(name, notes=(notes := [])) == [{"question": "s", "answer": "1"}]
+    assert "and not Test" in notes[0]
+    assert read({"path": name, "sheet": "Test"}, notes=notes)[0]["question"] == "t"
+    assert "row 2: a cell holds a date" in notes[1]
+    with pytest.raises(InputError, match="Did you mean 'Sums'"):
+        read({"path": name, "sheet": "sum"})
+
+
+@pytest.mark.parametrize(
+    ("lines", "warned"),
+    [
+        (["Total,,1234"], True),
+        (["GRAND TOTAL:,9,12"], True),
+        (["Subtotal,,3", "d,4,1"], True),
+        (["Exported on Monday,,"], True),
+        (["Total of 1 and 2?,3,1"], False),
+        (["sum,3,1", "d,4,1"], False),
+        (["d,4,", "e,5,"], False),
+    ],
+)
+def test_a_row_that_looks_like_a_total_is_named(lines, warned):
+    name = write("a.csv", "\n".join(["question,answer,points", "a,1,1", "b,2,1", "c,3,1", *lines]))
+    read(name, notes=(notes := []))
+    assert [note.startswith("a.csv, line 5: ") for note in notes] == [True] * warned
+
+
+def test_no_room_for_the_temporary_copy_names_tmpdir():
+    small, large = write_rows("a.jsonl", numbered(50)), write_rows("b.jsonl", numbered(5000))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        for name in (small, large):  # the write fails, or only the last flush
+            with pytest.raises(InputError, match=r"temporary copy.*TMPDIR"):
+                read(name)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"path": "src/main.py", "prompt": "Fix it"},
+        {"path": [1, 2, 3], "prompt": "Walk"},
+        {"path": "sales.csv", "question": "Sum it", "answer": 3},
+        {"path": "a/b", "prompt": r"Put it in \boxed{x}", "name": "one"},
+    ],
+)
+def test_rows_with_a_path_column_stay_rows(row):
+    assert read([row, row], prompt=None) == [row, row]
 
 
 def test_a_split_slices_a_file_and_rename_renames():

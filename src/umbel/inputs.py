@@ -40,7 +40,7 @@ class Inputs:
         held_out_only: bool = False,
     ) -> None:
         self._config, self._warn, data = config, warn, config.data
-        self.scorer = Scorer(config.rewards, config.scoring, warn)
+        self.scorer = Scorer(config.rewards, config.scoring, warn, lambda: self.tokenizer)
         columns = scored.COLUMNS if config.offline else self.scorer.columns
         most = config.evaluation.max_prompts
         splits = load_splits(
@@ -148,8 +148,8 @@ class TrainingInputs(Inputs):
     def _steps_in(self, epochs: float) -> int:
         if self.rows["train"].is_stream:
             raise InputError(
-                "data.train: a stream's length is unknown, so it has no epochs. Set steps (in TRL's "
-                "words max_steps), and `every` in place of any `every_epochs`."
+                "data.train: a stream's length is unknown, so it has no epochs. Set steps "
+                "(TRL's max_steps), and `every` in place of any `every_epochs`."
             )
         return math.ceil(round(epochs * len(self.rows["train"]) / self._config.sampling.prompts, 9))
 

@@ -133,5 +133,7 @@ class Trainer:
         if (left_out := len(text) - _CHARACTERS_SHOWN) > 100:
             text = f"{text[:half]} [... {left_out:,} characters not shown ...] {text[-half:]}"
         size = counted(len(prompt.ids), "token")
-        self._display.say(f"The first prompt, as the model sees it ({prompt.place}; {size})", "bold")
+        self._display.say(
+            f"The first prompt, as the model sees it ({prompt.place}; {size})", "bold"
+        )
         self._display.say(text, "cyan")

@@ -18,7 +18,11 @@ _ROWS_SAMPLED = 200
 
 class Audit:
     def __init__(
-        self, encoder: Encoder, media: Media, scored_by: Collection[str], warn: Callable[[str], None]
+        self,
+        encoder: Encoder,
+        media: Media,
+        scored_by: Collection[str],
+        warn: Callable[[str], None],
     ) -> None:
         """`scored_by` are the columns that rewards are told hold the gold answer."""
         self._encoder, self._media, self._scored_by, self._warn = encoder, media, scored_by, warn

@@ -50,7 +50,7 @@ def leak(prompts: Sequence[Prompt], gold: Sequence[str], read: Mapping[str, str]
         if found := next(called, None) or _given_away(pairs, anywhere=False):
             return (
                 f"{found[0].place}: the prompt holds its gold answer, {brief(found[1], 40)} from "
-                f"the column {column!r}. If the model should not read it, take it out of the prompt."
+                f"the column {column!r}. If the model should not read it, take it out."
             )
     return None
 

@@ -36,8 +36,8 @@ def load(source: SourceConfig, key: str) -> Any:
         detail = " ".join(str(error).split())[:400].rstrip(".")
         if re.search("No space left|Not enough disk space", f"{error} {error.__cause__}"):
             raise InputError(
-                f"{key}: there is no room for a copy of {source.path}. Set the environment variable "
-                f"HF_HOME to a folder with room, or set {key}.streaming = true."
+                f"{key}: there is no room for a copy of {source.path}. Set the environment "
+                f"variable HF_HOME to a folder with room, or set {key}.streaming = true."
             ) from error
         if local.is_dir() or isinstance(error, ValueError):
             raise InputError(

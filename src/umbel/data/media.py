@@ -8,7 +8,9 @@ from umbel.data.conversations import parsed
 from umbel.errors import InputError
 from umbel.groups import Prompt, Row
 
-_MEDIA = re.compile(r"(?i)(\w+_)?(image|img|picture|photo|video|audio)s?(_?(\d+|paths?|urls?|file\w*))?")
+_MEDIA = re.compile(
+    r"(?i)(\w+_)?(image|img|picture|photo|video|audio)s?(_?(\d+|paths?|urls?|file\w*))?"
+)
 _TOOLS = re.compile(r"(?i)(available_)?(tool|function)s")
 _ADDRESS = re.compile(
     r"(?is)(data:(image|audio|video)/|https?://).*|.+\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)"
@@ -83,7 +85,11 @@ def _tool_names(value: Any) -> list[str]:
         if isinstance(tool, Mapping):
             schema = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
             described = schema.keys() & {"parameters", "description", "input_schema"}
-            names += [str(schema["name"])] if "name" in schema and (described or schema is not tool) else []
+            names += (
+                [str(schema["name"])]
+                if "name" in schema and (described or schema is not tool)
+                else []
+            )
         elif callable(tool):
             names.append(getattr(tool, "__name__", str(tool)))
     return names

@@ -32,7 +32,10 @@ class Source:
     ) -> None:
         self.config, self.key, self.reward_columns = config, key, reward_columns
         self.trains, self._data, self._note = key.startswith("data.train"), data, note
-        self.wanted = {*named_columns(self._value("prompt"), self._value("system")), *reward_columns}
+        self.wanted = {
+            *named_columns(self._value("prompt"), self._value("system")),
+            *reward_columns,
+        }
         self._transform = None
         if use := self._value("transform"):
             self._transform = Transform(use, self._key("transform"), data.workers, tokenizer)

@@ -75,7 +75,7 @@ class Prompts:
         return self._take(count, distinct=True)
 
     def check_first(self, count: int) -> Prompt:
-        """Raise what taking the first `count` prompts would raise, and take none. Gives the first."""
+        """The first prompt. Raises what taking the first `count` would, and takes none."""
         warn, self._warn = self._warn, lambda _text: None  # taking them for real will warn
         first = self.take(count)[0]
         self._position, self.skipped, self._warn = 0, 0, warn

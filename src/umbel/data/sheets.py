@@ -48,7 +48,7 @@ def sheet_rows(
             note(f"{place(above + 1)}: this is the header. What is above is not data.")
         _note_dates(cells, above, wanted, place, note)
         fix = "Give every column a name, or clear the cells beside the table."
-        rows = table_rows(_records(cells, above), place, fix, note)
+        rows = table_rows(_records(_without_margin(cells, above), above), place, fix, note)
         yield from ((place, number, row) for number, row in rows)
 
 
@@ -73,12 +73,12 @@ def _sheets(path: Path, asked: str | None, key: str) -> dict[str, Cells]:
             f"{path}: not readable as a spreadsheet ({error}). If it is a zip archive, unpack it; "
             "otherwise save it again as .xlsx or CSV, with no password."
         ) from None
-    return {name: _without_margin(cells) for name, cells in sheets.items() if any(cells)}
+    return {name: cells for name, cells in sheets.items() if any(cells)}
 
 
-def _without_margin(cells: Cells) -> Cells:
+def _without_margin(cells: Cells, above: int) -> Cells:
     columns = range(len(cells[0]))
-    first = next((n for n in columns if any(line[n] != "" for line in cells)), 0)
+    first = next((n for n in columns if any(line[n] != "" for line in cells[above:])), 0)
     return [line[first:] for line in cells] if first else cells
 
 

@@ -54,6 +54,8 @@ class Opener:
             return _sliced(rows, source, key) if is_whole else rows
         if source.config or source.revision:
             raise InputError(f"{key}: `config` and `revision` mean nothing for files. Remove them.")
+        if source.streaming:  # a reward may change the working directory
+            files = [file.absolute() for file in files]
 
         def read() -> Iterator[Numbered]:
             return chain.from_iterable(read_file(f, source, key, wanted, self._note) for f in files)

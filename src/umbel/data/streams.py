@@ -25,7 +25,9 @@ class Block:
 class Blocks:
     """The sources' rows, taken from each in turn, epoch after epoch. The first `held` are apart."""
 
-    def __init__(self, parts: Sequence[tuple[Source, Read]], key: str, size: int, held: int) -> None:
+    def __init__(
+        self, parts: Sequence[tuple[Source, Read]], key: str, size: int, held: int
+    ) -> None:
         self._parts, self._key, self._size, self._held = parts, key, size, held
         self.held_out: Rows | None = None  # known once a block has been read
 

@@ -23,7 +23,9 @@ _CHUNK_ROWS = 512
 
 
 class Transform:
-    def __init__(self, use: Any, key: str, workers: int | None, tokenizer: Callable[[], Any]) -> None:
+    def __init__(
+        self, use: Any, key: str, workers: int | None, tokenizer: Callable[[], Any]
+    ) -> None:
         """`tokenizer` is called only if the function wants one."""
         function = _find(use, key)
         names = list(inspect.signature(function).parameters.values())

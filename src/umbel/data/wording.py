@@ -108,12 +108,13 @@ class Wording:
                     f"the last turn in {column!r} is taken as the answer: rewards get it, and the "
                     'model does not. Set data.last_turn to "answer" to confirm that, or "prompt".'
                 )
-            elif messages and messages[-1]["role"] == "assistant":
-                if not is_left_open(messages[-1]):
-                    yield (
-                        f"{column!r} ends with an assistant turn, which the model reads. Set "
-                        'data.last_turn to "answer" if it is the answer, or else to "prompt".'
-                    )
+            elif (
+                messages and messages[-1]["role"] == "assistant" and not is_left_open(messages[-1])
+            ):
+                yield (
+                    f"{column!r} ends with an assistant turn, which the model reads. Set "
+                    'data.last_turn to "answer" if it is the answer, or else to "prompt".'
+                )
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         asked = [text_of(turn) for turn in turns if turn["role"] == "user"]
         cells = [row[column] for column in self._asked]

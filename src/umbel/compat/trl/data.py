@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from umbel.errors import InputError
+
 _FILE_LOADERS = "json", "csv", "parquet", "text"
 LOADING_KEYS = "path", "name", "data_dir", "data_files", "split", "revision"
 
@@ -24,11 +26,13 @@ def sources(entry: Mapping[str, Any]) -> list[dict[str, Any]] | None:
     return [{"path": file} | sliced | as_format for file in listed]
 
 
-def load_mixture(_path: str, datasets: list[dict[str, Any]]) -> Any:
+def load_mixture(_path: str, datasets: list[dict[str, Any]], streaming: bool = False) -> Any:
     """With `fraction`s, the largest mixture in those shares that repeats no row."""
     from datasets import concatenate_datasets
 
-    parts = [load_entry(entry) for entry in datasets]
+    if streaming and any("fraction" in entry for entry in datasets):
+        raise InputError("datasets: a stream has no length to take a fraction of. Remove one.")
+    parts = [load_entry(entry, streaming) for entry in datasets]
     if shares := [entry["fraction"] for entry in datasets if "fraction" in entry]:
         pairs = list(zip(parts, shares, strict=True))
         scale = min(len(part) / share for part, share in pairs if share > 0)
@@ -36,9 +40,9 @@ def load_mixture(_path: str, datasets: list[dict[str, Any]]) -> Any:
     return concatenate_datasets(parts)
 
 
-def load_entry(entry: Mapping[str, Any]) -> Any:
+def load_entry(entry: Mapping[str, Any], streaming: bool = False) -> Any:
     from datasets import load_dataset
 
     keys = {"split": "train"} | {key: entry[key] for key in LOADING_KEYS if key in entry}
-    rows = load_dataset(**keys)
+    rows = load_dataset(**keys, streaming=streaming)
     return rows.select_columns(entry["columns"]) if "columns" in entry else rows
