@@ -281,6 +281,9 @@ def test_a_reward_model_scores_as_its_own_forward_pass_does(classifier):
     reward = rewards.reward_model("classifier", label="good", dtype="float32")
     expected = [logits(f"Q: {text}")[1].item() for text in texts]
     assert reward(texts, prompts=["Q: "] * 2) == pytest.approx(expected, abs=1e-5)
+    assert reward(["<think>no</think>yes"], prompts=["Q: "]) == pytest.approx(
+        expected[:1], abs=1e-5
+    )
     chatty = rewards.reward_model(classifier, make_tokenizer(CHAT_TEMPLATE), 0, probability=True)
     expected = torch.softmax(logits("user: Q</s>assistant: yes</s>"), 0)[0].item()
     assert one(chatty, "yes", "Q") == pytest.approx(expected, abs=1e-5)

@@ -2,7 +2,10 @@
 
 import asyncio
 import math
+import multiprocessing
 import os
+import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -23,6 +26,7 @@ from umbel.config.schema import RewardConfig, ScoringConfig
 from umbel.data.rows import ListRows
 from umbel.rewards.arguments import TrainerState
 from umbel.rewards.scoring import Scorer
+from umbel.worker import Worker, WorkerDied
 
 STATE = TrainerState(3, 10, 0.5)
 GROUPS = [make_group(["1", "2"], row={"answer": 1}), make_group(["3", "bad"], row={"answer": 2})]
@@ -316,3 +320,136 @@ def test_normalising_rescales_what_is_trained_on_and_not_what_is_logged(normaliz
     assert scores(entry) == pytest.approx(expected, abs=1e-3)
     assert score(entry).groups[0].raw_scores == (-30, -20)
     assert scores(fixed(None, None, 0, 0, normalize=normalize)) == [None, None, 0, 0]
+
+
+VERL_ROW = {
+    "data_source": "gsm8k",
+    "reward_model": {"style": "rule", "ground_truth": "2"},
+    "extra_info": {"index": 7},
+}
+VERL = [make_group(["1", "2"], row=VERL_ROW)]
+
+
+@pytest.mark.parametrize("name", ["number", "math", "exact"])
+@pytest.mark.parametrize("column", ["answer", "reward_model", "reward_model.groundtruth"])
+def test_the_hint_for_a_nested_gold_value_leads_to_scores(name, column):
+    with pytest.raises(InputError, match="Did you mean") as caught:
+        score({"use": name, "options": {"column": column}}, groups=VERL)
+    hinted = re.search(r"Did you mean '(.*)'", str(caught.value))[1]
+    assert hinted == "reward_model.ground_truth"
+    if column == "answer":
+        assert scores({"use": name, "options": {"column": hinted}}, groups=VERL) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "row", [{"a.b.0": 2, "a": 1}, {"a": {"b": [2, 1]}}, {"a": '{"b": ["2"]}'}], ids=str
+)
+def test_a_dotted_name_is_a_column_or_else_reaches_into_one(row):
+    entry = {"use": "number", "options": {"column": "a.b.0"}}
+    assert scores(entry, groups=[make_group(["1", "2"], row=row)]) == [0, 1]
+
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    right = solution_str == ground_truth
+    return {"score": right * extra_info["index"], "acc": right, "pred": data_source + solution_str}
+
+
+def compute_scores(data_sources, solution_strs, ground_truths, extra_infos):
+    return list(map(compute_score, data_sources, solution_strs, ground_truths, extra_infos))
+
+
+@pytest.mark.parametrize("function", [compute_score, compute_scores])
+def test_verls_functions_score_and_their_other_keys_are_logged(function):
+    scored = score(function, groups=VERL)
+    assert scored.groups[0].scores == (0, 7)
+    assert scored.groups[0].extras["pred"] == ("gsm8k1", "gsm8k2")
+    assert scored.metrics == {"logged/acc": 0.5}
+
+
+def test_a_table_without_a_score_is_an_error():
+    with pytest.raises(InputError, match="under the key 'score'"):
+        score(lambda completion: {"acc": 1})
+
+
+def test_nan_can_mean_not_scored_while_other_faults_still_stop_the_run():
+    nans = math.nan, np.float32("nan"), torch.tensor(math.nan)
+    assert scores(fixed(*nans, 1, on_nan="skip")) == [None, None, None, 1]
+    for fault in (math.inf, "nan"):
+        with pytest.raises(InputError, match="A score is a finite number"):
+            score(fixed(fault, 1, 1, 1, on_nan="skip"))
+
+
+CHATS = [make_group(["1", "a"], given=[{"role": "user", "content": "hi"}])]
+
+
+@pytest.mark.parametrize(
+    "test", [lambda text: text.isdigit(), lambda text: re.match(r"\d", text), lambda t: t < "9"]
+)
+def test_a_function_that_takes_messages_for_strings_is_told_the_key_that_gives_strings(test):
+    def reward(completions: list[str]):
+        return [bool(test(each)) for each in completions]
+
+    with pytest.raises(InputError, match=r'not a string.*rewards\.0\.completions = "text"'):
+        score(reward, groups=CHATS)
+    assert scores({"use": reward, "completions": "text"}, groups=CHATS) == [1, 0]
+
+
+def test_a_function_that_would_score_messages_as_strings_in_silence_gets_a_warning():
+    def mistaken(completions: list[str]):
+        return ["1" in each for each in completions]
+
+    def mistyped(completions: list[str]):
+        return ["1" in each[0]["content"] for each in completions]
+
+    warnings = []
+    score(mistaken, mistyped, groups=CHATS, warn=warnings.append)
+    assert [text.partition(":")[0] for text in warnings] == ["reward 'mistaken'"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_that_a_reward_starts_dies_when_it_is_terminated(settings):
+    def reward(completion):
+        child = multiprocessing.get_context("fork").Process(target=sum, args=[range(10**13)])
+        child.start()
+        time.sleep(0.05 * (len(completion) % 2))  # with no wait the signal meets the fork itself
+        child.terminate()
+        child.join(5)
+        code = child.exitcode
+        child.kill()
+        return code
+
+    assert umbel.train(settings, steps=1, rewards=[reward]).metrics[0]["reward"] == -signal.SIGTERM
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_fork_that_leaves_the_reward_ends_there(workers):
+    def forks(completion):
+        if completion in "12":
+            if child := os.fork():
+                assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3 * (completion == "2")
+            elif completion == "2":
+                sys.exit(3)
+        return ord(completion[0])
+
+    assert scores({"use": forks, "workers": workers}) == list(b"123b")
+
+
+def test_a_reply_to_another_request_is_never_taken_for_the_answer():
+    def answers_twice():
+        replies = sys._getframe(2).f_locals["replies"]
+        replies.write(pickle.dumps((0, "stale")))
+
+    with pytest.raises(WorkerDied, match="call 0 in place of 1"):
+        Worker(lambda: answers_twice).call((), 30)
+
+
+def test_a_file_that_changes_directory_as_it_loads_moves_no_other_path():
+    Path("inner").mkdir()
+    Path("inner/score").write_text("5")
+    Path("moves.py").write_text(
+        "import os, pathlib\nos.chdir('inner')\n"
+        "def reward(completion): return int(pathlib.Path('score').read_text())"
+    )
+    Path("stays.py").write_text("def reward(completion): return 1")
+    assert scores("moves.py:reward", {"use": "stays.py:reward", "workers": 2}) == [6] * 4

@@ -1,27 +1,39 @@
 """Split a completion into reasoning and final answer."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
-Pair = tuple[str, str]  # the patterns that open and close reasoning
 
-_HARMONY = (
+@dataclass(frozen=True)
+class Pair:
+    """The patterns that open and close reasoning."""
+
+    opening: str
+    closing: str
+    closing_text: str = field(compare=False)  # one way to write the closing
+
+    @classmethod
+    def of(cls, opening: str, closing: str) -> Self:
+        return cls(re.escape(opening), re.escape(closing), closing)
+
+
+_HARMONY = Pair(
     r"<\|channel\|>(?:analysis|commentary)(?:[^<]*<\|message\|>)?",
     r"(?:<\|end\|>\s*)?(?:<\|start\|>assistant\s*)?"
     r"<\|channel\|>final\s*(?:<\|constrain\|>\w*\s*)?<\|message\|>",
+    "<|end|><|start|>assistant<|channel|>final<|message|>",
 )
-_OF_MODELS: tuple[Pair, ...] = (
-    ("<think>", "</think>"),
+_OF_MODELS = (
+    Pair.of("<think>", "</think>"),
     _HARMONY,
-    (r"<\|channel>thought", r"<channel\|>"),
-    (r"\[THINK\]", r"\[/THINK\]"),
-    ("◁think▷", "◁/think▷"),
-    (r"<\|begin_of_thought\|>", r"<\|end_of_thought\|>"),
+    Pair.of("<|channel>thought", "<channel|>"),
+    Pair.of("[THINK]", "[/THINK]"),
+    Pair.of("◁think▷", "◁/think▷"),
+    Pair.of("<|begin_of_thought|>", "<|end_of_thought|>"),
 )
-_OF_PROMPTS: tuple[Pair, ...] = tuple(
-    (f"<{tag}>", f"</{tag}>") for tag in ("reasoning", "thinking", "thought")
-)
+_OF_PROMPTS = [Pair.of(f"<{tag}>", f"</{tag}>") for tag in ("reasoning", "thinking", "thought")]
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")  # as may surround the answer after reasoning
 _PREFILL_CHARACTERS = 2000
 
@@ -65,6 +77,11 @@ class Marks:
         inside, _ = self._scan(opening + (found + after or prefill))
         return inside[0] if inside else ""
 
+    def closing_for(self, opening: str) -> str:
+        """What ends the reasoning that `opening` begins. Empty if it begins none."""
+        inside, _ = self._scan(opening)
+        return self._pairs[_identify(inside)[1]].closing_text if inside else ""
+
     def as_think_tags(self, text: str) -> str:
         """`text` with a model's marks written as `<think>` and `</think>`."""
 
@@ -101,8 +118,8 @@ class Marks:
     def _any(self) -> re.Pattern[str]:
         return re.compile(
             "|".join(
-                f"(?P<open_{number}>{opening})|(?P<close_{number}>{closing})"
-                for number, (opening, closing) in enumerate(self._pairs)
+                f"(?P<open_{number}>{pair.opening})|(?P<close_{number}>{pair.closing})"
+                for number, pair in enumerate(self._pairs)
             )
         )
 

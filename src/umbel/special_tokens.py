@@ -64,7 +64,7 @@ def _meanings(tokenizer: Any) -> _Meanings:
 
     plain, reasoned = _rendered(tokenizer), _rendered(tokenizer, _REASONING)
     own = (*_of_chat_template(plain, reasoned), *_of_response_template(response), *_paired(tokens))
-    spelled = "".join(mark for pair in own for mark in pair).replace("\\", "")
+    spelled = "".join(pair.opening + pair.closing for pair in own).replace("\\", "")
     marking = {each for each in special if each in spelled or _REASONING_WORD.search(each)}
     marking |= _HARMONY if "<|channel|>" in tokens else set()
     marking |= _ANSWER_TAGS
@@ -99,7 +99,7 @@ def _of_chat_template(plain: str, reasoned: str) -> Iterator[Pair]:
     if opening and between:
         # What leads into an answer does so with or without reasoning before it.
         closings = [between, lead] if lead and between[-len(lead) :] == lead else [between]
-        yield _pattern(opening), "|".join(map(_pattern, closings))
+        yield Pair(_pattern(opening), "|".join(map(_pattern, closings)), found[2])
 
 
 def _of_response_template(template: dict[str, Any]) -> Iterator[Pair]:
@@ -108,7 +108,8 @@ def _of_response_template(template: dict[str, Any]) -> Iterator[Pair]:
         opening, closing = _anchor(field, "open"), _anchor(field, "close")
         if opening and closing and not COMMON_MARKS.occur_in((opening + closing).replace("\\", "")):
             lead = _anchor(fields.get("content", {}), "open")
-            yield opening, f"(?:{closing})(?:\\s*(?:{lead}))?" if lead else closing
+            written = re.sub(r"\\s\*|\\", "", re.split(r"(?<!\\)\|", closing)[0])
+            yield Pair(opening, f"(?:{closing})(?:\\s*(?:{lead}))?" if lead else closing, written)
 
 
 def _anchor(field: dict[str, Any], side: str) -> str | None:
@@ -130,7 +131,7 @@ def _paired(tokens: dict[str, int]) -> Iterator[Pair]:
         sides.setdefault(stem, {})[bool(re.search(r"(?i)/|end", token))] = token
     for pair in sides.values():
         if len(pair) == 2:
-            yield re.escape(pair[False]), re.escape(pair[True])
+            yield Pair.of(pair[False], pair[True])
 
 
 def _pattern(pieces: list[str]) -> str:

@@ -14,7 +14,7 @@ _TITLE = re.compile(r"[^\w\\$€£(-]*[^\W\d_]{2}")
 _STATED = re.compile(
     r"(?i)\banswer\b\**(?:(?P<verb> (?:is|would be|will be|should be|must be)\b)\**:?|:)"
     r"(?:\*\*(?=\s))?\s*(?:(?:approximately|about|exactly|option|choice) )?"
-    r"(?P<clause>(?:[^\n.!?]|[.!?](?!\s|$)){1,300})"
+    r"(?P<clause>(?:\\!|[^\n.!?]|[.!?](?!\s|$)){1,300})"
 )
 _VALUE_FIRST = re.compile(r"[\W_]*(?:\d|\\[a-z]|[A-Za-z]\b(?! [a-z]{2}))")
 _SECOND_THOUGHTS = re.compile(
@@ -66,6 +66,12 @@ def find_answer(text: str, in_words: bool = False) -> Answer:
         return Answer((stated,), "stated")
     text = text.strip()
     return Answer((text,), "prose" if "\n" in text or has_words(text) else "bare")
+
+
+def has_second_thoughts(text: str) -> bool:
+    """Whether it states an answer, and then doubts or denies it."""
+    statements = list(_STATED.finditer(text))
+    return bool(statements and _SECOND_THOUGHTS.search(text, statements[-1].start("clause")))
 
 
 def undecorated(text: str, boxed: bool = False) -> str:

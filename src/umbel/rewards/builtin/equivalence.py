@@ -2,19 +2,30 @@
 
 import logging
 import re
+from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
 from umbel.importing import import_extra
-from umbel.rewards.builtin.answers import Answer, find_answer, has_words, undecorated, unstyled
-from umbel.rewards.builtin.quantities import SCALES, ends_in_guesses, number_in
+from umbel.rewards.builtin.answers import (
+    Answer,
+    find_answer,
+    has_second_thoughts,
+    has_words,
+    undecorated,
+    unstyled,
+)
+from umbel.rewards.builtin.quantities import SCALES, ends_in_guesses, ends_on, number_in
 
 _DELIMITED = re.compile(r"(?<!\\)\$[^$]+\$|\\[(\[]")
 _SCALED = re.compile(rf"(?<=\d)(?:\s|\\[ ,]|\\text\{{)+({'|'.join(SCALES)})\b(?:\s*\}})?")
 _UNIT = re.compile(r"(?<=[\d})$])(?: (?!pi\b|percent|squared|cubed|or\b)(?=\w*[aeiou])[a-z]{3,})+$")
 _LOOSE_FORMULA = re.compile(
-    r"(?<!\S)(?=\S*(?:\\[a-z]|[√π]|\d[xyz]\b))(\S{1,200}?)(?=[.,]?(?:\s|$))"
+    r"(?<!\S)(?=\S*(?:\\[a-z]|[√π²³]|\d[xyz]\b))(\S{1,200}?)(?=[.,]?(?:\s|$))"
 )
+_SET_OFF = re.compile(r"(?<!or )(?<!and )(?<!not )(?<!, )(\$[^$]+\$|\*\*[^*]+\*\*)\W*\Z")
+# The library would drop these as units.
+_LAST_VARIABLE = re.compile(r"(?<![a-zA-Z\\_^])(ab|bc|[cdt])$|(?<=[-+] )([ghlms])$")
 _OPTION = re.compile(r"\(([A-Za-z])\)(?:\s.*)?|([A-Z])[.):](?:\s.*)?", re.DOTALL)
 _ANOTHER_OPTION = re.compile(r"\([A-Z]\)|\b[A-Z][.):]|\b(?:or|and) [A-Z]\b")
 
@@ -29,43 +40,36 @@ class Checker:
     def __call__(self, gold_text: str, text: str) -> bool | None:
         """`None` if the gold answer means nothing to the parser and cannot be matched as text."""
         gold = find_answer(gold_text, in_words=not re.search(r"\d", gold_text))
-        word = _as_words(gold.text)
-        answer = find_answer(text, in_words=bool(word))
-        if word:
-            if word.casefold() == (_as_words(answer.text) or "").casefold():
-                return True
-            if _is_language(word, gold.text):  # as a product of letters, "no" would equal "on"
-                return False
+        words = _as_words(gold.text)
+        answer = find_answer(text, in_words=bool(words))
+        if words and (verdict := _by_words(words, gold, answer)) is not None:
+            return verdict
         expected = self._meaning(gold)
         if not expected and not re.search(r"\w", re.sub(r"\\[a-zA-Z]+", "", gold.text)):
             return None
         if _squeezed(answer.text) == _squeezed(gold.text):
             return True
-        gold_number = number_in(gold)
-        if ends_in_guesses(answer.text) and (gold_number is not None or not _is_list(answer)):
-            return False
         if len(answer.parts) > 1:  # perhaps one value in several forms
             alone = (Answer((part,), "marked", answer.boxed) for part in answer.parts)
             if all(self._equal(expected, each) for each in alone):
                 return True
-        found = None if "%" in gold.text + answer.text else number_in(answer)
-        if gold_number is not None and found is not None and not _has_letters(gold.text):
-            reads_as_number = has_words(answer.text) or not _has_letters(answer.text)
-            if found == gold_number and reads_as_number and answer.found != "prose":
-                return True
-            # The library rounds to six decimals, at which all small numbers are equal.
-            if abs(gold_number) < 0.01 and abs(found - gold_number) > abs(gold_number) / 1000:
-                return False
-        return self._equal(expected, answer)
+        number = None if _has_letters(gold.text) else number_in(gold)
+        if number is not None and (verdict := _by_number(number, gold, answer)) is not None:
+            return verdict
+        is_loose = answer.found == "prose" and not _DELIMITED.search(answer.text)
+        return not (is_loose and ends_in_guesses(answer.text)) and self._equal(expected, answer)
 
     def _equal(self, expected: list[Any], answer: Answer) -> bool:
         return bool(self._library.verify(expected, self._meaning(answer), timeout_seconds=None))
 
     def _meaning(self, answer: Answer) -> list[Any]:
         if answer.found == "prose":
-            return self._parse(_with_delimiters(_scaled(answer.text)), False)
-        parts = (_UNIT.sub("", undecorated(part, answer.boxed)) for part in answer.parts)
-        text = _scaled(", ".join(undecorated(part, answer.boxed) for part in parts))
+            text = _with_delimiters(_scaled(answer.text))
+            # The library would hold the text to the answer that it has taken back.
+            text = re.sub(r"(?i)answer", "", text) if has_second_thoughts(text) else text
+            return self._parse(text, False)
+        parts = (_UNIT.sub("", _scaled(undecorated(part, answer.boxed))) for part in answer.parts)
+        text = ", ".join(undecorated(part, answer.boxed) for part in parts)
         if _DELIMITED.search(text):
             return self._parse(text, False)
         if re.fullmatch(r"-?\d+(?: \d{3})*(?:,\d{1,2})?", text) and answer.found != "marked":
@@ -79,6 +83,35 @@ class Checker:
             return self._library.parse(text, **options)
         latex = self._library.LatexExtractionConfig(boxed_match_priority=0)
         return self._library.parse(text, [latex], extraction_mode="first_match", **options)
+
+
+def _by_words(words: str, gold: Answer, answer: Answer) -> bool | None:
+    """The verdict for a gold answer that is only letters. `None` leaves it to the library."""
+    offered = [answer.text]
+    if answer.found == "prose":
+        offered += [answer.text.rpartition("\n")[2], *_SET_OFF.findall(answer.text)]
+    if any(words.casefold() == (_as_words(text) or "").casefold() for text in offered):
+        return True
+    # As a product of letters, "no" would equal "on".
+    is_language = _is_language(words, gold.text)
+    return False if is_language or (has_words(answer.text) and answer.found == "stated") else None
+
+
+def _by_number(number: Fraction, gold: Answer, answer: Answer) -> bool | None:
+    """The verdict for a gold answer that is a number, where it is the `number` reward's too."""
+    if ends_in_guesses(answer.text):
+        return False
+    is_loose = answer.found == "prose" and not _DELIMITED.search(answer.text)
+    if (found := number_in(answer)) is None:
+        return False if is_loose and ends_on(answer.text, number) else None
+    if found == number:
+        result = answer.text.rpartition("=")[2]
+        return True if has_words(result) or not _has_letters(result) else None
+    if re.search("%|percent|pct", gold.text + answer.text):
+        return None
+    # The library rounds to six decimals, at which all small numbers are equal.
+    is_far = abs(found - number) > abs(number) / 1000
+    return False if is_far and (is_loose or 0 < abs(found) < 0.01) else None
 
 
 def _as_words(text: str) -> str | None:
@@ -100,11 +133,9 @@ def _is_language(letters: str, written: str) -> bool:
 
 
 def _has_letters(text: str) -> bool:
-    return bool(re.search(r"[^\W\d_]", re.sub(r"\\[a-zA-Z]+|(?<=\d)[eE](?=-?\d)", "", text)))
-
-
-def _is_list(answer: Answer) -> bool:
-    return answer.found != "prose" or bool(_DELIMITED.search(answer.text))
+    return bool(
+        re.search(r"[a-zA-Z\u0370-\u03ff]", re.sub(r"\\[a-zA-Z]+|(?<=\d)[eE](?=-?\d)", "", text))
+    )
 
 
 def _scaled(text: str) -> str:
@@ -115,6 +146,7 @@ def _scaled(text: str) -> str:
 def _as_latex(text: str) -> str:
     text = re.sub(r"√\s*(\d+|\w)", r"\\sqrt{\1}", text).replace("π", r"\pi ")
     text = re.sub(r"(?:√|(?<![\\a-z])sqrt)\(([^()]*)\)", r"\\sqrt{\1}", text)
+    text = _LAST_VARIABLE.sub(r"{\1\2}", text)
     return text.replace("\N{MINUS SIGN}", "-").replace("²", "^2").replace("³", "^3")
 
 

@@ -22,7 +22,7 @@ _SPELLINGS = [
         "[\N{MINUS SIGN}\N{EN DASH}]": "-",
         r"<<[^<>\n]*>>|</?[a-zA-Z]\w*>|[-=]+>|(?m:^ *>+)": " ",
         r"(?<![\d)])\*\*|\*\*(?![\d(])|`|(?<!\w)_+|_+(?![\w{])": "",
-        r"(?<=\d)\{,\}": ",",
+        r"(?<=\d) ?\{, ?\}": ",",
         r"(?<=\d),?\\[,!] ?(?=\d{3})": ",",
         r"\\(?:left|right|displaystyle|[bB]igg?|[lL]arge)\b|\\!": "",
         r"\^\s*\{?\\circ\}?|\\(?:degree|circ)\b": "°",
@@ -33,7 +33,7 @@ _SPELLINGS = [
         r"\\approx|≈": "=",
         r"\\times|\\cdot|[\N{MULTIPLICATION SIGN}·]": "*",
         rf"(?<![a-zA-Z\\])({_UNIT})\^\{{?-?[23]\}}?": r"\1",
-        r"\\[cdt]?frac\s*(?:(\d)|\{(\d)\})\s*(\d)": r"\\frac{\1\2}{\3}",
+        r"\\[cdt]?frac\s*(?:(\d)|\{(-?\d+)\})\s*(\d)": r"\\frac{\1\2}{\3}",
         r"\\[cdt]?frac\s*(\d)\s*\{": r"\\frac{\1}{",
         r"(?<=\d) *(?=\\[cdt]?frac)": " ",
         rf"\\[cdt]?frac\s*\{{\s*({_DECIMAL})\s*\}}\s*\{{\s*({_DECIMAL})\s*\}}": r"\1/\2",
@@ -50,15 +50,15 @@ _NUMBER = re.compile(
     r"|(?P<plain>(?<!\d,)\d+,\d+(?![,.]?\d)|\d+(?:\.\d+)?|(?<![\w.])\.\d+))"
     r"(?:[eE](?P<exponent>[-+]?\d{1,3})\b)?"
     r"(?: ?/ ?(?P<under>-?\d+(?:,\d{3})*(?:\.\d+)?))?"
-    rf"(?P<scale>(?: (?i:{'|'.join(SCALES)})\b)*)",
+    rf"(?P<scale>(?: +(?i:{'|'.join(SCALES)})\b)*)",
     re.ASCII,
 )
 # What makes a number an operand, or denies it.
 _BEFORE = re.compile(
     r"(?:(?:[\d)}]|\b[a-zA-Z]|\\[a-z]+|π)[-+*/÷]|(?:[\d)}]|\b[xyzn]|\\[a-z]+) *[-+*/÷]|\d *x"
     r"|[\^_√∛±<>≤≥≠]|!=|[<>]=|\\[a-zA-Z]+|[}\]]\{"
-    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp|not|n't|root of|(?:more|less|greater) than))[ ({\[]*$"
-    r"|\d(?:[.:]|\*\*|\()$|\w[({]$"
+    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp|not|n't|root of|(?:more|less|greater) than))[ ({\[]*\Z"
+    r"|\d(?:[.:]|\*\*|\()\Z|\w[({]\Z"
 )
 _AFTER = re.compile(
     r"[ )}]*(?:[-+*/÷x]\*? *[\d(\\√π]|[-+*/] *[xyzn]\b|[-+*][a-z]\b|[\^√∛π±<>≤≥]|\\[a-zA-Z]"
@@ -77,6 +77,13 @@ def number_in(answer: Answer) -> Fraction | None:
         return _last(list(_NUMBER.finditer(_typed(answer.text))))
     values = {_first(undecorated(part, answer.boxed)) for part in answer.parts}
     return values.pop() if len(values) == 1 else None
+
+
+def ends_on(text: str, number: Fraction) -> bool:
+    """Whether the last number of `text` is `number`, whatever stands around it."""
+    last = list(_NUMBER.finditer(_typed(text)))[-1:]
+    alone = (_NUMBER.fullmatch(match[0]) for match in last)
+    return any(match and _value(match) == number for match in alone)
 
 
 def ends_in_guesses(text: str) -> bool:

@@ -1,0 +1,201 @@
+"""Finding the answer: decoration never changes a score, and a different value never earns one."""
+
+import random
+import time
+from fractions import Fraction
+
+import pytest
+
+from umbel import rewards
+
+# A completion, the gold answer, and the score that both `number` and `math` give.
+SHARED = [
+    ("\\boxed{42}\n\n#### Check\n6 * 7 is fine, by rule 3.", "42", 1),
+    ("\\boxed{42}\n#### 2 ways to check\nAdd 1.", "42", 1),
+    ("#### Working\nIt makes 42", "42", 1),
+    ("#### 42 dollars", "42", 1),
+    (r"\boxed{4\sqrt{2}}", "4", 0),
+    (r"So it is 4\sqrt{2}.", "4", 0),
+    (r"So it is 4\sqrt{2}.", "2", 0),
+    ("4√2", "4", 0),
+    (r"\boxed{5\frac{1}{2}}", "5.5", 1),
+    (r"\boxed{-5\tfrac12}", -5.5, 1),
+    ("#### 5 1/2", "5.5", 1),
+    ("#### 5½", "5.5", 1),
+    (r"\boxed{1.5 \times 10^{3}}", 1500, 1),
+    (r"\boxed{15\text{ cm}^2}", 15, 1),
+    (r"\boxed{90^\circ}", 90, 1),
+    (r"\boxed{4 \text{ million}}", 4, 0),
+    ("It is 4 million.", "4,000,000", 1),
+    (r"\boxed{0.0000002}", 1e-07, 0),
+    (r"\boxed{0.0000001}", 1e-07, 1),
+    ("2.5", "2,5", 1),
+    ("5", "2,5", 0),
+    ("It is 2,5", "5", 0),
+    ("It is 1 000", "1000", 1),
+    (r"\boxed{1}, \boxed{2}, \boxed{3}", "3", 0),
+    ("\\boxed{1}\n\\boxed{3}", "3", 0),
+    (r"$\boxed{1}$ or maybe it is $\boxed{3}$", "3", 0),
+    (r"\boxed{x = 1, y = 3}", "3", 0),
+    ("It is 1 or 3.", "3", 0),
+    ("#### 3 apples or 4 apples", "3", 0),
+    (r"\boxed{1}. Wait, that is wrong: \boxed{3}", "3", 1),
+    (r"We get \boxed{1}, so the total is \boxed{3}", "3", 1),
+    (r"\boxed{0.5} or \boxed{\frac{1}{2}}", "0.5", 1),
+    (r"\boxed{1} at first. The final answer is 3.", "3", 1),
+    (r"\boxed{3", "3", 0),
+    (r"$\boxed 3$", "3", 1),
+    ("The answer is 42. I checked it 3 times.", "42", 1),
+    ("The answer is 41. Wait, no: it is 42.", "41", 0),
+    ("The answer is 41. Wait, no: it is 42.", "42", 1),
+    ("The answer is not 42.", "42", 0),
+    ("Answer: 16 eggs are laid each day.\nShe sells 9 of them for 18.", "18", 1),
+    ("Answer: 16 eggs are laid each day.\nShe sells 9 of them for 18.", "16", 0),
+    (r"\boxed{5!}", "5", 0),
+    (r"The answer is $1,\! 000$.", 1000, 1),
+    ("42", ["42"], 1),
+    ("42", {"ground_truth": "42"}, None),
+]
+MATH = [
+    (r"\boxed{3} and \boxed{8}", "3, 8", 1),
+    (r"$x = \boxed{8}$ or $x = \boxed{3}$", "3, 8", 1),
+    (r"\boxed{8}", "3, 8", 0),
+    ("The answer is B", "B", 1),
+    ("The correct answer is **(B)** 12 cm.", "B", 1),
+    (r"\boxed{\textbf{(B)}\ 12}", "B", 1),
+    ("Answer: B. It is the only even one.", "B", 1),
+    ("The answer is C", "B", 0),
+    ("The answer is B or C", "B", 0),
+    ("The answer is (B) or (C)", "B", 0),
+    ("The answer is a prime.", "A", 0),
+    ("on", "no", 0),
+    (r"\boxed{on}", r"\text{no}", 0),
+    (r"\boxed{\text{No}}", "no", 1),
+    ("The answer is no.", "no", 1),
+    ("#### no", "no", 1),
+    (r"\boxed{yx}", "xy", 1),
+    (r"\boxed{2}", "2ab", 0),
+    ("2x + 1", "1", 0),
+    ("1", "$2x + z = 1$", 0),
+    ("4√2", r"4\sqrt{2}", 1),
+    (r"The answer is $\frac{\pi}{2}$ radians.", r"\pi/2", 1),
+]
+WRAPPINGS = [
+    "{}",
+    "**{}**",
+    "${}$",
+    r"\({}\)",
+    "So it is {}.",
+    "The answer is {}.",
+    "The answer is **{}**! I checked it 2 times.",
+    "**Answer:** {}",
+    "#### {}",
+    "#### {} dollars",
+    "<answer>{}</answer>",
+    "<answer>\n{}\n</answer> That took 2 steps.",
+    r"<answer>$\boxed{{{}}}$</answer>",
+    r"Thus $\boxed{{{}}}$.",
+    r"\[ \boxed{{ \mathbf{{{}}} }} \]",
+    r"\boxed{{{} \text{{ cm}}}}",
+    r"\boxed{{x = {}}}",
+    "\\boxed{{{}}}\n\n#### Check\nIt holds in all 3 cases.",
+]
+OPENINGS = ["", "\n", "#### Step 1: add\nWe have 3 + 4 = 7.\n", r"<think>\boxed{{{}}}</think>"]
+# Each holds the number, and has another value.
+OTHER_VALUES = [
+    r"{}\sqrt{{2}}",
+    r"\sqrt{{{}}}",
+    r"{}\pi",
+    "{}x",
+    "{}^3",
+    "2^{{{}}}",
+    "{}²",
+    r"\frac{{{}}}{{x}}",
+    r"\frac{{x}}{{{}}}",
+    "{} + 1",
+    "1 + {}",
+    r"{} \times 3",
+    "-{}",
+    "{}.5",
+    "0.{}",
+    "{}0",
+    "{} million",
+    "1 or {}",
+    "{} or 1",
+    "1, 0, {}",
+    "(1, {})",
+    r"\pm {}",
+    "x > {}",
+]
+
+
+def scores(name, completions, golds):
+    return getattr(rewards, name)()(completions, answer=golds, log_warning=print)
+
+
+@pytest.mark.parametrize(("name", "cases"), [("number", SHARED), ("math", SHARED + MATH)])
+def test_known_answers_score_as_they_should(name, cases):
+    completions, golds, _ = zip(*cases, strict=True)
+    found = zip(cases, scores(name, completions, golds), strict=True)
+    assert [(case, score) for case, score in found if score != case[2]] == []
+
+
+@pytest.mark.parametrize("gold", [r"2\sqrt{3}", "(1, 2)", "(1,2)", "3, 8", "1,2,3", "12:30", "2x"])
+def test_gold_that_is_not_one_number_is_unusable_for_number(gold):
+    assert scores("number", ["2"], [gold]) == [None]
+
+
+def spelled(value, chance):
+    if value.denominator == 1:
+        return chance.choice([str(value), f"{int(value):,}", f"{value}.0"])
+    fraction = rf"{'-' * (value < 0)}\frac{{{abs(value.numerator)}}}{{{value.denominator}}}"
+    return chance.choice([str(float(value)), str(value), fraction])
+
+
+def decorated(answer, decoy, chance):
+    return chance.choice(OPENINGS).format(decoy) + chance.choice(WRAPPINGS).format(answer)
+
+
+@pytest.mark.parametrize(("name", "count"), [("number", 3000), ("math", 150)])
+def test_decoration_never_changes_a_score(name, count):
+    chance, cases = random.Random(0), []
+    for _ in range(count):
+        gold = Fraction(chance.randint(-(10**5), 10**5), chance.choice([1, 1, 2, 8]))
+        given = chance.choice([gold, gold, gold + 1, gold * 10 + 1, 1 - gold * 2])
+        decoy = gold + 5 if given == gold else gold
+        text = decorated(spelled(given, chance), decoy, chance)
+        cases.append((text, spelled(gold, chance), given == gold))
+    texts, golds, _ = zip(*cases, strict=True)
+    found = zip(cases, scores(name, texts, golds), strict=True)
+    assert [case for case, score in found if score != case[2]] == []
+
+
+@pytest.mark.parametrize(("name", "count"), [("number", 3000), ("math", 60)])
+def test_a_different_value_never_earns_a_score(name, count):
+    chance = random.Random(0)
+    golds = [chance.randint(5, 99) for _ in range(count)]
+    texts = [decorated(chance.choice(OTHER_VALUES).format(gold), gold, chance) for gold in golds]
+    found = zip(texts, scores(name, texts, golds), strict=True)
+    assert [text for text, score in found if score != 0] == []
+
+
+@pytest.mark.parametrize(
+    "piece",
+    [
+        r"\boxed{",
+        r"\boxed{1},",
+        "#### a\n",
+        "<answer>",
+        "answer is ",
+        "1,",
+        "1 ",
+        "*",
+        " ",
+        "{",
+        ".",
+    ],
+)
+def test_a_long_loop_is_read_in_good_time(piece):
+    start = time.process_time()
+    assert scores("number", [piece * (10_000 // len(piece)) + "x"], [7]) == [0]
+    assert time.process_time() - start < 2
