@@ -18,7 +18,8 @@ class Fields:
     translated: Mapping[str, tuple[Any, str]]  # key: (its default, what it becomes)
     idle: Mapping[str, str] = field(default_factory=dict)  # names: why they have no effect
     refused: Mapping[str, str] = field(default_factory=dict)  # names: what umbel lacks
-    # A refused key is harmless when it is unset, false or empty, or has its value here.
+    # A refused key is harmless when it is unset, false or empty, or has its value here. Those of
+    # idle keys are their defaults.
     neutral: Mapping[str, Any] = field(default_factory=dict)
 
     @property

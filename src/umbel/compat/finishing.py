@@ -3,9 +3,10 @@
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from umbel.errors import InputError
+from umbel.errors import InputError, first_line
 from umbel.folder import FINAL
 from umbel.storage import remove, writing
 from umbel.terminal import Voice
@@ -25,23 +26,55 @@ def exporting(name: str, merge: bool) -> Callable[[Path], None]:
 
     def export(run: Path) -> None:
         remove(run / name)
-        _export(run, run / name, merge)
+        export_run(run, run / name, merge)
 
     return export
 
 
-def pushing(repository: str, public: bool) -> Callable[[Path], None]:
-    def push(run: Path) -> None:
+@dataclass(frozen=True)
+class Repository:
+    """One on the Hub."""
+
+    name: str
+    public: bool
+    token: str | None = field(default=None, repr=False)
+
+    def create(self) -> None:
+        """Before training, as transformers does: that is when to hear that it cannot be."""
+        from huggingface_hub import HfApi
+
+        try:
+            HfApi(token=self.token).create_repo(self.name, private=not self.public, exist_ok=True)
+        except Exception as error:  # the Hub's client, and the network's
+            raise InputError(
+                f"push_to_hub: {self.name} could not be pushed to at the end: {first_line(error)} "
+                "Check the name, the connection and your login (`hf auth login`), or turn the "
+                "push off."
+            ) from None
+
+    def push_run(self, run: Path) -> None:
+        self.push(lambda folder: export_run(run, folder), run / FINAL)
+
+    def push(
+        self,
+        fill: Callable[[Path], None],
+        kept: Path,
+        message: str | None = None,
+        revision: str | None = None,
+    ) -> str:
+        """`fill` makes the folder to upload. `kept` is where the model stays if that fails."""
         from umbel.exporting.export import push
 
+        given = {"token": self.token, "message": message, "revision": revision}
         with tempfile.TemporaryDirectory() as parent:
-            _export(run, folder := Path(parent, repository.rpartition("/")[2]), merge=False)
-            Voice().say(f"Pushed it to {push(folder, repository, public, run / FINAL)}")
+            fill(folder := Path(parent, self.name.rpartition("/")[2]))
+            options = {key: value for key, value in given.items() if value}
+            address = push(folder, self.name, self.public, kept, **options)
+        Voice().say(f"Pushed it to {address}")
+        return address
 
-    return push
 
-
-def _export(run: Path, folder: Path, merge: bool) -> None:
+def export_run(run: Path, folder: Path, merge: bool = False) -> None:
     from umbel.exporting.export import export
     from umbel.targets import open_target
 

@@ -10,11 +10,16 @@ from umbel.compat.axolotl import fields as axolotl
 from umbel.compat.easydel import fields as easydel
 from umbel.compat.easydel import gsm8k_grpo, numinamath_grpo, scripts
 from umbel.compat.trl import fields as trl
+from umbel.compat.trl import open_r1
 from umbel.compat.wizard import translating as wizard
 
 _MARK = "## Keys\n"
 PAGES = {
-    "trl.md": {"`GRPOConfig`": trl.ARGUMENTS, "Only in the YAML": trl.FILE},
+    "trl.md": {
+        "`GRPOConfig`": trl.ARGUMENTS,
+        "Only in the YAML": trl.FILE,
+        "In open-r1's recipes": open_r1.FIELDS,
+    },
     "axolotl.md": {
         "At the top": axolotl.TOP,
         "In `trl:`, beside TRL's own": axolotl.IN_TRL_BLOCK,

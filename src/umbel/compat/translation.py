@@ -33,6 +33,8 @@ class Translation:
     environment: dict[str, str] = field(default_factory=dict)
     resume: bool = False
     overwrite: bool = False
+    # What must work before training, lest something fail after it.
+    beforehand: list[Callable[[], None]] = field(default_factory=list)
     # What is done with the finished run's folder, by the command that does the same.
     afterwards: dict[str, Callable[[Path], None]] = field(default_factory=dict)
 
@@ -80,7 +82,10 @@ class Opened:
 
         resume = resume or (asked.resume and not overwrite)
         overwrite = overwrite or (asked.overwrite and not resume)
-        run = Trainer(config, overwrite=overwrite, resume=resume, listeners=listeners).train()
+        trainer = Trainer(config, overwrite=overwrite, resume=resume, listeners=listeners)
+        for prepare in asked.beforehand:  # in every process, so that all stop alike
+            prepare()
+        run = trainer.train()
         for finish in asked.afterwards.values() if is_first_process() else ():
             finish(run.path)
         return run

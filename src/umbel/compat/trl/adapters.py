@@ -35,6 +35,10 @@ def lora_table(settings: Any) -> dict[str, Any]:
 
 
 def bits(settings: Any) -> str:
+    if isinstance(settings, dict):
+        from transformers import BitsAndBytesConfig
+
+        settings = BitsAndBytesConfig(**settings)
     if settings.load_in_8bit:
         return "8bit"
     if settings.bnb_4bit_quant_type != "nf4":

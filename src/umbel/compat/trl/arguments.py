@@ -8,6 +8,7 @@ from umbel.compat.translation import Translation
 from umbel.compat.trl.batches import translate_batch
 from umbel.compat.trl.keeping import translate_keeping
 from umbel.compat.trl.optimizer import translate_optimizer
+from umbel.compat.trl.rewards import AS_TRL_CALLS
 
 # loss_type: (surrogate, average)
 _LOSSES = {
@@ -27,7 +28,9 @@ _GENERATION = Fields(
     idle={"do_sample": "umbel always samples", "include_stop_str_in_output": "a stop string stays"},
 )
 _LOADING = Fields(
-    dict.fromkeys(("dtype", "torch_dtype", "revision", "trust_remote_code"), (None, "")),
+    dict.fromkeys(
+        ("dtype", "torch_dtype", "revision", "trust_remote_code", "quantization_config"), (None, "")
+    ),
     idle={
         "attn_implementation use_cache low_cpu_mem_usage": (
             "umbel has its own kernels and precision"
@@ -63,6 +66,10 @@ def _hardware(keys: Keys, out: Translation, loaded_in: Any) -> None:
     if name not in _DTYPES:
         raise keys.error("dtype", f"found {name!r}. Choose from {', '.join(_DTYPES)}.")
     if isinstance(out.settings["model"]["path"], str):  # an object computes in the dtype it has
+        if bits := loading["quantization_config"]:
+            from umbel.compat.trl import adapters  # it imports torch
+
+            out.set("model.quantize", adapters.bits(bits))
         mixed = "float16" if keys["fp16"] else "auto" if keys.flag("bf16") is not False else None
         out.set("dtype", mixed or _DTYPES[name])
         out.set("model.revision", loading["revision"])
@@ -100,6 +107,8 @@ def _sampling(keys: Keys, out: Translation) -> None:
 
 def _rewards(keys: Keys, out: Translation) -> None:
     rewards, weights = out.settings["rewards"], keys.listed("reward_weights")
+    for reward in rewards:
+        reward |= AS_TRL_CALLS | reward
     if weights and len(weights) != len(rewards):
         raise keys.error(
             "reward_weights", f"{len(weights)} for {len(rewards)} rewards. Give each one."

@@ -1,19 +1,31 @@
 """Drive transformers' callbacks, and its `TrainerState`, from umbel's loop."""
 
+import inspect
+import json
+import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import TrainerCallback, TrainerControl
 
+from umbel.compat.trl import checkpoints
+from umbel.compat.trl.job import Job
 from umbel.config import Config
-from umbel.folder import METRICS
+from umbel.distributed.launch import is_first_process
+from umbel.errors import InputError
+from umbel.folder import METRICS, plain
 from umbel.logs import Line, is_evaluation, read_lines
 from umbel.monitoring.listener import Control, Listener, Record
+from umbel.storage import write_text
+from umbel.terminal import Voice
 
 NEVER_CALLED = "on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step"
+_NO_METRICS = "step", "eval/fingerprint"
 _TRL_NAMES = {
     "flat_groups": "frac_reward_zero_std",
     "length": "completions/mean_length",
@@ -26,7 +38,7 @@ _TRL_NAMES = {
 def trl_metrics(lines: Sequence[Line]) -> dict[str, float]:
     """The means of some lines of `metrics.jsonl`, under TRL's names."""
     found = {}
-    for key in dict.fromkeys(key for line in lines for key in line if key != "step"):
+    for key in dict.fromkeys(key for line in lines for key in line if key not in _NO_METRICS):
         name = key.removeprefix("eval/")
         name = _TRL_NAMES.get(name) or re.sub(r"^(rewards/.*)", r"\1/mean", name).removeprefix(
             "logged/"
@@ -45,36 +57,104 @@ def unheard(callback: Any) -> list[str]:
     ]
 
 
+def _warn(text: str) -> None:
+    if is_first_process():
+        Voice().warn(text)
+
+
+class Rates:
+    """Stands in for the optimizer and its scheduler, to be read: the rate of the last update."""
+
+    is_read_only = True
+    rate = 0.0
+
+    @property
+    def param_groups(self) -> list[Mapping[str, Any]]:
+        return [_Group(lr=self.rate, params=[])]
+
+    def get_last_lr(self) -> list[float]:
+        return [self.rate]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Between updates there are no gradients."""
+
+
+class _Group(dict[str, Any]):
+    def __setitem__(self, key: str, value: Any) -> None:
+        raise InputError(
+            f"A callback sets the optimizer's {key}, which umbel would pass over. Remove that, and "
+            "set learning_rate and lr_scheduler_type."
+        )
+
+
 class Callbacks(Listener):
-    def __init__(
-        self, callbacks: list[Any], args: Any, state: TrainerState, tokenizer: Any
-    ) -> None:
-        self._callbacks, self._args, self._state = callbacks, args, state
-        self._tokenizer, self.run = tokenizer, None
-        self._asked = TrainerControl()
+    """It is also the trainer's `callback_handler`."""
+
+    def __init__(self, trainer: Any, job: Job) -> None:
+        self._trainer, self._job = trainer, job
+        self.callbacks: list[Any] = []
+        self.control, self.rates = TrainerControl(), Rates()
+        self._reported: set[str] = set()  # the metrics that trackers get from the run itself
+        self._trackers: Sequence[str] = ()
+
+    _args = property(lambda self: self._trainer.args)
+    _state = property(lambda self: self._trainer.state)
+
+    def add_callback(self, callback: Any) -> None:
+        callback = callback() if isinstance(callback, type) else callback
+        if events := unheard(callback):
+            _warn(f"{type(callback).__name__}: umbel never calls {', '.join(events)}.")
+        self.callbacks.append(callback)
+
+    def pop_callback(self, callback: Any) -> Any:
+        """It may be given by its class."""
+        for each in self.callbacks:
+            if isinstance(each, callback) if isinstance(callback, type) else each == callback:
+                self.callbacks.remove(each)
+                return each
+        return None
+
+    remove_callback = pop_callback
 
     def configure(self, config: Config) -> None:
         self._config, self._updates = config, config.objective.updates_per_step
+        self._settings, self._trackers = self._job.settings(), config.logging.report_to
+        self._trainer.optimizer = self._trainer.lr_scheduler = self.rates
 
     def call(self, event: str, **more: Any) -> None:
-        run: Any = self.run
-        given = {"model": run and run.model, "processing_class": self._tokenizer}
-        given |= dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
-        for callback in self._callbacks:
+        given = {"model": self._job.model_in_memory, "train_dataloader": None}
+        given |= {"processing_class": self._trainer.processing_class, "eval_dataloader": None}
+        given |= dict.fromkeys(("optimizer", "lr_scheduler"), self._trainer.optimizer)
+        for callback in list(self.callbacks):
             if hear := getattr(callback, event, None):
-                self._asked = (
-                    hear(self._args, self._state, self._asked, **given, **more) or self._asked
+                self.control = (
+                    hear(self._args, self._state, self.control, **given, **more) or self.control
                 )
+
+    def log(self, logs: dict[str, float]) -> None:
+        self._state.log_history.append({**logs, "step": self._state.global_step})
+        if own := {key: value for key, value in logs.items() if key not in self._reported}:
+            self._report(own)
+        self.call("on_log", logs=logs)
+
+    def save_state(self, file: Path) -> None:
+        write_text(file, json.dumps(plain(asdict(self._state)), indent=2, sort_keys=True) + "\n")
 
     def on_start(self, control: Control) -> None:
         state, config = self._state, self._config
-        self.run, self._asked = control, TrainerControl()  # type: ignore[assignment]
+        self._job.running, self.control = control, TrainerControl()
         self._waiting: list[Line] = []
+        self._is_tidy = False
         self._epochs_per_step = config.sampling.prompts / control.rows
         state.max_steps, state.log_history = control.steps * self._updates, []
-        state.global_step, state.epoch = 0, 0.0
+        state.num_train_epochs = math.ceil(round(control.steps * self._epochs_per_step, 9))
+        state.logging_steps = config.logging.every * self._updates
+        state.global_step, state.epoch, state.best_metric = 0, 0.0, None
+        self.rates.rate = config.optimizer.learning_rate
         for line in read_lines(control.path / METRICS) if control.first_step > 1 else ():
-            self._note(line, control)
+            if logs := self._logs_due(line, control):
+                state.log_history.append(logs | {"step": state.global_step})
+                self._note_best(logs)
         self.call("on_train_begin")
         self.call("on_epoch_begin")
 
@@ -83,51 +163,102 @@ class Callbacks(Listener):
             self.call("on_step_begin")
 
     def on_record(self, record: Record) -> None:
-        run: Any = self.run
+        run: Any = self._job.running
+        if not self._is_tidy:  # only now has an earlier run in this folder been replaced
+            checkpoints.remove_orphans(run.path)
+            self._is_tidy = True
         epoch_before = int(self._state.epoch or 0)
         if record.split == "train":
             self._advance(record.step)
+            self.rates.rate = record.metrics.get("learning_rate") or 0.0
             self.call("on_step_end")
-        if logs := self._note(record.metrics, run):
-            self.call("on_log", logs=logs)
+        if logs := self._logs_due(record.metrics, run):
+            self._reported.update(logs)
+            self._trainer.log(logs)
         if record.split == "eval":
             self.call("on_evaluate", metrics=logs)
             self._note_best(logs or {})
         elif int(self._state.epoch or 0) > epoch_before:
             self.call("on_epoch_end")
             self.call("on_epoch_begin")
-        asked = self._asked
+        asked = self.control
         wishes = asked.should_training_stop, asked.should_save, asked.should_evaluate
         for is_wanted, act in zip(wishes, (run.stop, run.save, run.evaluate), strict=True):
             if is_wanted:
                 act()
         asked.should_save = asked.should_evaluate = asked.should_log = False
+        if record.step < run.steps and not asked.should_training_stop:
+            self._require_same_settings()
 
     def on_checkpoint(self, step: int, path: Path) -> None:
+        run, state = path.parents[1], self._state
+        folder = checkpoints.make_folder(path, step * self._updates)
+        if best := checkpoints.folder_of_best(run):
+            state.best_model_checkpoint = str(best)
+            state.best_global_step = int(best.name.rpartition("-")[2])
+        if folder:
+            self.save_state(folder / "trainer_state.json")
+            self._save_model(folder)
+        checkpoints.remove_orphans(run)
         self.call("on_save")
 
     def on_end(self, status: str) -> None:
-        if status == "finished":
-            self.call("on_train_end")
-        self.run = None
+        run: Any = self._job.running
+        self._job.running = None
+        if status != "failed":
+            self._job.ending = run.model
+            try:
+                self._job.note_run(run.path, status == "finished")
+                if status == "finished":
+                    self.call("on_train_end")
+            finally:
+                self._job.ending = None
+
+    def _save_model(self, folder: Path) -> None:
+        save = self._trainer.save_model
+        is_told = "_internal_call" in inspect.signature(save).parameters
+        try:
+            save(str(folder), **{"_internal_call": True} if is_told else {})
+        except InputError:
+            if self._config.distributed.strategy != "fsdp":
+                raise
+            _warn(f"{folder} has no weights, as they are in shards. umbel export has them.")
+
+    def _require_same_settings(self) -> None:
+        for name, value in self._job.settings().items():
+            if value != self._settings[name]:
+                raise InputError(
+                    f"trainer.{name} has changed during the run, and umbel would pass that over. "
+                    "Set it before train(), which can be called again for the next stage."
+                )
+
+    def _report(self, own: dict[str, float]) -> None:
+        """What the script logs, beside what the run reports."""
+        wandb = sys.modules.get("wandb") if "wandb" in self._trackers else None
+        if wandb and wandb.run and is_first_process():
+            wandb.run.log(own | {"step": self._state.global_step // self._updates})
+        if others := [name for name in self._trackers if name != "wandb"]:
+            self._trackers = [name for name in self._trackers if name == "wandb"]
+            _warn(
+                f"What the script logs ({', '.join(list(own)[:3])}) goes to its callbacks and "
+                f"state.log_history, but not to {' or '.join(others)}."
+            )
 
     def _advance(self, step: int) -> None:
         self._state.global_step = step * self._updates
         self._state.epoch = round(step * self._epochs_per_step, 9)
 
-    def _note(self, line: Line, run: Control) -> dict[str, float] | None:
-        """Add to the history, and return what is logged now, if anything."""
+    def _logs_due(self, line: Line, run: Control) -> dict[str, float] | None:
+        """What is logged after this line, if anything."""
         self._advance(step := line["step"])
         lines = [line]
         if not is_evaluation(line):
             self._waiting.append(line)
             is_due = step % self._config.logging.every == 0 or step == run.steps
-            if not is_due and not self._asked.should_log:
+            if not is_due and not self.control.should_log:
                 return None
             lines, self._waiting = self._waiting, []
-        logs = trl_metrics(lines) | {"epoch": self._state.epoch or 0.0}
-        self._state.log_history.append(logs | {"step": self._state.global_step})
-        return logs
+        return trl_metrics(lines) | {"epoch": self._state.epoch or 0.0}
 
     def _note_best(self, metrics: Mapping[str, float]) -> None:
         """`EarlyStoppingCallback` compares with this."""

@@ -6,6 +6,22 @@ _BATCH = "`sampling.prompts` and `objective.updates`"
 _SCHEDULE = "`optimizer.schedule`, `final_ratio` and `decay_*`"
 _SERVER = "`vllm.url`"
 _CORRECTION = "`objective.correction*`, with vLLM"
+# The defaults of switches that have no effect here. Scripts still parse and read them.
+_OFF = (
+    "auto_find_batch_size group_by_length torch_compile use_liger_kernel use_liger_loss use_cache "
+    "use_transformers_paged use_transformers_continuous_batching cast_lm_head_to_fp32 "
+    "bf16_full_eval fp16_full_eval full_determinism disable_dropout dataloader_drop_last "
+    "dataloader_persistent_workers ignore_data_skip remove_unused_columns save_on_each_node "
+    "logging_first_step log_unique_prompts wandb_log_unique_prompts do_train do_eval do_predict "
+    "eval_on_start prediction_loss_only eval_use_gather_object batch_eval_metrics save_only_model "
+    "enable_jit_checkpoint restore_callback_states_from_checkpoint hub_always_push "
+    "use_adaptive_entropy"
+)
+_ON = (
+    "dataloader_pin_memory dataloader_in_order average_tokens_across_devices log_on_each_node "
+    "ds3_gather_for_generation logging_nan_inf_filter skip_memory_metrics log_multimodal "
+    "eval_do_concat_batches save_safetensors"
+)
 
 ARGUMENTS = Fields(
     translated={
@@ -106,6 +122,7 @@ ARGUMENTS = Fields(
         "logging_dir": (None, "`logging.folder`"),
         "push_to_hub": (False, "`umbel export --push`, at the end"),
         "hub_model_id": (None, "`umbel export --push`, at the end"),
+        "hub_token": (None, "`umbel export --push`, at the end"),
         "hub_private_repo": (None, "`umbel export --push`, at the end"),
     },
     idle={
@@ -139,7 +156,6 @@ ARGUMENTS = Fields(
         "save_only_model save_safetensors enable_jit_checkpoint "
         "restore_callback_states_from_checkpoint": "checkpoints have one format, and SIGTERM saves",
         "hub_strategy hub_always_push": "only the final model is pushed",
-        "hub_token": "the Hub's own login is used",
         "label_smoothing_factor": "GRPO has no labels",
         "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg entropy_coef_min "
         "entropy_coef_max entropy_coef_delta entropy_target max_tool_calling_iterations": (
@@ -156,7 +172,15 @@ ARGUMENTS = Fields(
         "vllm_structured_outputs_regex vllm_guided_decoding_regex": "constrained decoding",
         "hub_revision": "pushing to a branch",
     },
-    neutral={"top_entropy_quantile": 1.0},
+    neutral={
+        "top_entropy_quantile": 1.0,
+        **dict.fromkeys(_OFF.split(), False),
+        **dict.fromkeys(_ON.split(), True),
+        **{"per_device_eval_batch_size": 8, "dataloader_num_workers": 0, "eval_delay": 0},
+        **{"log_level": "passive", "log_level_replica": "warning", "project": "huggingface"},
+        **{"local_rank": -1, "ddp_timeout": 1800, "vllm_group_port": 51216, "debug": ""},
+        **{"hub_strategy": "every_save", "label_smoothing_factor": 0.0},
+    },
 )
 
 _LORA = "`lora`"
@@ -183,6 +207,8 @@ FILE = Fields(
         "dataset_train_split": ("train", _DATA),
         "dataset_test_split": ("test", _DATA),
         "datasets": (None, _DATA),
+        "dataset_streaming": (False, "A source's `streaming`"),
+        "streaming": (False, "A source's `streaming`"),
         "test_split_size": (None, "`data.eval_share`"),
         "reward_funcs": (None, "`rewards`"),
         "reward_model_name_or_path": (None, "`rewards`"),
@@ -197,7 +223,6 @@ FILE = Fields(
         "ignore_bias_buffers": "umbel shares the work among processes itself",
     },
     refused={
-        "dataset_streaming streaming": "streaming of data",
         "bnb_4bit_quant_type": "4-bit type but nf4",
         "lora_task_type": "task but CAUSAL_LM",
     },

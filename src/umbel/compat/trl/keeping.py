@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from umbel.compat.accounting import Keys
-from umbel.compat.finishing import pushing
+from umbel.compat.finishing import Repository
 from umbel.compat.translation import Translation
+from umbel.compat.trl.checkpoints import is_newest
 from umbel.errors import InputError
-from umbel.training.checkpoints import Checkpoints
 
 NO_LIMIT = 10**9
 _TRACKERS = "wandb", "tensorboard", "mlflow"
@@ -26,7 +26,9 @@ def evaluation_strategy(keys: Keys) -> str:
 def translate_keeping(keys: Keys, out: Translation, updates: int) -> None:
     out.set("output", keys["output_dir"] or "trainer_output")
     out.overwrite = keys["overwrite_output_dir"]
-    out.resume = wants_resuming(keys["resume_from_checkpoint"], out)
+    out.resume = wants_resuming(
+        keys["resume_from_checkpoint"], Path(out.settings["output"]), out.origin
+    )
     saving = keys.choice("save_strategy", _STRATEGIES | {"best": "best"})
     out.set("checkpoint.every_minutes", 0)
     out.set("checkpoint.keep", 0 if saving == "no" else keys.number("save_total_limit") or NO_LIMIT)
@@ -36,25 +38,22 @@ def translate_keeping(keys: Keys, out: Translation, updates: int) -> None:
     if out.settings["data"].keys() & {"eval", "eval_share"}:
         _evaluation(keys, out, updates)
     if keys["push_to_hub"]:
-        repository = keys["hub_model_id"] or Path(out.settings["output"]).name
+        name = keys["hub_model_id"] or Path(out.settings["output"]).name
         public = keys.flag("hub_private_repo") is False
-        command = (
-            f"umbel export RUN --output DIR --push {shlex.quote(repository)}{' --public' * public}"
-        )
-        out.afterwards[command] = pushing(repository, public)
-        out.notes.append(f"At the end it is pushed to {repository}{', privately' * (not public)}.")
+        repository = Repository(name, public, keys["hub_token"])
+        command = f"umbel export RUN --output DIR --push {shlex.quote(name)}{' --public' * public}"
+        out.beforehand.append(repository.create)
+        out.afterwards[command] = repository.push_run
+        out.notes.append(f"At the end it is pushed to {name}{', privately' * (not public)}.")
 
 
-def wants_resuming(asked: object, out: Translation) -> bool:
+def wants_resuming(asked: object, run: Path, origin: str) -> bool:
     """umbel goes on from its own newest checkpoint, so a path must be that."""
     if not isinstance(asked, str | Path) or str(asked).lower() in ("true", "false"):
         return str(asked).lower() == "true"
-    run = Path(out.settings["output"])
-    if Path(asked).resolve() not in [
-        each.resolve() for each in (run, *Checkpoints(run).paths()[-1:])
-    ]:
+    if not is_newest(Path(asked).expanduser(), run.expanduser()):
         raise InputError(
-            f"{out.origin}: resume_from_checkpoint: {asked} is not umbel's newest checkpoint in "
+            f"{origin}: resume_from_checkpoint: {asked} is not umbel's newest checkpoint in "
             f"{run}. Write true; or name another trainer's weights as the model."
         )
     return True

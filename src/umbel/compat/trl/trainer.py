@@ -1,7 +1,7 @@
 """`GRPOTrainer`: TRL's interface over `umbel.Trainer`."""
 
-import json
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -9,64 +9,40 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import TrainerState, set_seed
+from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from umbel.compat import finishing
-from umbel.compat.accounting import Keys
-from umbel.compat.bags import changed
-from umbel.compat.translation import Opened, Translation
-from umbel.compat.trl import adapters, rewards
-from umbel.compat.trl.arguments import translate_arguments
-from umbel.compat.trl.callbacks import Callbacks, trl_metrics, unheard
+from umbel.compat.translation import Opened
+from umbel.compat.trl import checkpoints, saving
+from umbel.compat.trl.callbacks import Callbacks, trl_metrics
 from umbel.compat.trl.config import GRPOConfig
-from umbel.compat.trl.fields import ARGUMENTS
-from umbel.compat.trl.keeping import evaluation_strategy, wants_resuming
-from umbel.config.overrides import merge
+from umbel.compat.trl.job import Job
+from umbel.compat.trl.keeping import wants_resuming
+from umbel.compat.trl.overrides import refusal, refuse_overrides
+from umbel.compat.trl.processes import Processes
+from umbel.compat.trl.surface import Surface
 from umbel.distributed.launch import is_first_process, launched_processes
 from umbel.errors import InputError, suggestion
 from umbel.evaluating import evaluate_stored
-from umbel.folder import ADAPTER_CONFIG, FINAL
-from umbel.loaded import adapter_for, tokenizer_for
+from umbel.folder import FINAL
+from umbel.loaded import tokenizer_for
 from umbel.logs import total_seconds
-from umbel.model.loading import load_model
-from umbel.model.network import Network
 from umbel.run import Run
 from umbel.targets import Target
 from umbel.terminal import Voice
 
 _LACKING = "tools", "rollout_func", "environment_factory", "optimizers"
-# A subclass that changes one of these would be passed over in silence.
-_TRLS_OWN = (
-    "compute_loss",
-    "training_step",
-    "create_optimizer",
-    "get_train_dataloader",
-    "_compute_loss",
-    "_prepare_inputs",
-    "_generate",
-    "_calculate_rewards",
-    "_get_per_token_logps",
-)
+# A subclass may change these: umbel calls them where TRL does, or only scripts call them.
+_CALLED = {
+    *("train", "evaluate", "log", "save_model", "_save", "push_to_hub", "create_model_card"),
+    *("add_callback", "pop_callback", "remove_callback", "log_metrics", "save_metrics", "end"),
+    *("save_state", "metrics_format", "is_world_process_zero", "is_local_process_zero", "predict"),
+    *("get_num_trainable_parameters", "get_learning_rates"),
+}
 
 
-class _Accelerator:
-    """The little of accelerate's that scripts use."""
-
-    is_main_process = property(lambda _self: is_first_process())
-    is_local_main_process = property(lambda _self: os.environ.get("LOCAL_RANK", "0") == "0")
-    num_processes = property(lambda _self: launched_processes())
-
-    def print(self, *values: Any, **keys: Any) -> None:
-        if is_first_process():
-            print(*values, **keys)
-
-    def wait_for_everyone(self) -> None:
-        if torch.distributed.is_initialized():
-            torch.distributed.barrier()
-
-
-class GRPOTrainer:
+class GRPOTrainer(Surface):
     """`umbel` holds umbel's own keys, to lay over the translation."""
 
     def __init__(
@@ -86,192 +62,214 @@ class GRPOTrainer:
         umbel: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> None:
-        self._refuse_what_cannot_be(others)
+        _refuse_arguments(others)
+        refuse_overrides(self, Surface, _CALLED)
         self.args = args = GRPOConfig() if args is None else args
         if not isinstance(args, GRPOConfig):
             raise InputError("GRPOTrainer: args: import GRPOConfig from umbel.compat.trl too.")
-        if peft_config is not None and not isinstance(model, str | os.PathLike):
-            import peft
-
-            set_seed(int(args.seed))
-            model, peft_config = peft.get_peft_model(model, peft_config), None  # in place, as TRL
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        self._given = {"path": os.fspath(model) if isinstance(model, os.PathLike) else model}
-        self._given["tokenizer"] = tokenizer if processing_class is None else processing_class
-        self._given["quantize"] = quantization_config and adapters.bits(quantization_config)
-        self._lora = None if peft_config is None else adapters.lora_table(peft_config)
-        self._rewards = _reward_entries(reward_funcs, reward_processing_classes)
-        self._keys = merge(dict(args.umbel or {}), umbel or {})
-        self.processing_class = self._given["tokenizer"] = tokenizer_for(self._open().config)
-        self.accelerator, self.state = _Accelerator(), TrainerState()
+        self.processing_class = tokenizer if processing_class is None else processing_class
+        self.reward_funcs = _listed(reward_funcs) or []
+        self.reward_processing_classes = _listed(reward_processing_classes)
+        self.accelerator, self.state = Processes(args), TrainerState()
         self.state.is_world_process_zero = is_first_process()
-        self._callbacks: list[Any] = []
-        self._listener = Callbacks(self._callbacks, args, self.state, self.processing_class)
-        self._run: Run | None = None
-        self._model: Any = None
+        self.state.is_local_process_zero = self.accelerator.is_local_main_process
+        self._metrics: Any = {mode: defaultdict(list) for mode in ("train", "eval")}
+        self._job = Job(self, model, peft_config, quantization_config, umbel or {})
+        self.processing_class = tokenizer_for(self._job.open().config)
         if args.metric_for_best_model is None and args.load_best_model_at_end:
             args.metric_for_best_model = "reward"
         if args.greater_is_better is None and args.metric_for_best_model:
             args.greater_is_better = not args.metric_for_best_model.endswith("loss")
+        self.callback_handler = Callbacks(self, self._job)
         for callback in callbacks or ():
             self.add_callback(callback)
-        self._listener.call("on_init_end")
+        self.callback_handler.call("on_init_end")
 
     @property
     def model(self) -> Any:
         """The model as it is now. One that was given by name is loaded when this is first read."""
-        if running := self._listener.run:
-            return running.model
-        if not isinstance(self._given["path"], str):
-            return self._given["path"]
-        if self._model is None:
-            config = self._open(self._trained_keys()).config
-            network = Network(load_model(config.model, config.device, config.dtype))
-            if config.lora:
-                network.attach(
-                    adapter_for(config, lambda _: None), config.lora.start_from, config.seed
-                )
-            self._model = network.adapted or network.model
-            if self._run is None:  # the script may change it, so it is the one to train
-                self._given |= {"path": self._model, "quantize": None}
-                self._lora = None
-        return self._model
+        return self._job.model()
 
-    def train(self, resume_from_checkpoint: Any = None) -> TrainOutput:
+    @model.setter
+    def model(self, model: Any) -> None:
+        if "_job" in vars(self):  # before that, TRL would replace it with its argument
+            self._job.replace_model(model)
+
+    @model.deleter
+    def model(self) -> None:
+        self._job.replace_model(None)
+
+    def train(
+        self,
+        resume_from_checkpoint: Any = False,
+        trial: Any = None,
+        ignore_keys_for_eval: Any = None,  # a model's outputs, which GRPO does not evaluate
+    ) -> TrainOutput:
         if self.train_dataset is None:
             raise InputError("GRPOTrainer: train_dataset is missing. Pass one.")
-        opened = self._open()
-        self._listener.configure(opened.config)
-        resume = wants_resuming(resume_from_checkpoint, opened.translation)
+        if trial is not None:
+            raise refusal(self, "train(trial=)", "umbel has no hyperparameter search")
+        refuse_overrides(self, Surface, _CALLED)
+        if self._job.is_finished and not resume_from_checkpoint:
+            self._job.begin_another_run()
+        opened = self._job.open()
+        if self._overrides("evaluate") and opened.config.data.eval:
+            raise refusal(self, "evaluate", "umbel does not call it during training")
+        if opened.translation.afterwards:  # that is the push, which a subclass may have changed
+            opened.translation.afterwards = {"push": lambda _run: self.push_to_hub()}
+        resume = _resumes(resume_from_checkpoint, opened)
+        self.callback_handler.configure(opened.config)
         try:
-            self._run = opened.train(resume=resume, listeners=[self._listener])
+            Processes.are_training = True
+            run = opened.train(resume=resume, listeners=[self.callback_handler])
         except InputError as error:
             told = str(error).replace("--resume (resume=True)", "resume_from_checkpoint=True")
             error.args = (
                 told.replace("--overwrite (overwrite=True)", "overwrite_output_dir=True"),
             )
             raise
-        self._model = None
-        losses = [entry["loss"] for entry in self.state.log_history if "loss" in entry]
-        lines = self._run.metrics if is_first_process() else []
-        metrics = {"train_runtime": total_seconds(lines), "train_loss": fmean(losses or [0.0])}
-        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
+        finally:
+            Processes.are_training = False
+        self.accelerator.prepare_logging()
+        if not is_first_process():  # it has no listeners
+            self._job.note_run(run.path, is_finished=True)
+        return _summary(run, self.state, opened.config.sampling.prompts)
 
-    def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
-        rows = self.eval_dataset if eval_dataset is None else eval_dataset
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        rows, job = self.eval_dataset if eval_dataset is None else eval_dataset, self._job
+        if isinstance(rows, str):
+            rows = self.eval_dataset[rows]
         if rows is None:
             raise InputError("evaluate: there is no eval_dataset. Pass one.")
-        keys = self._trained_keys()
+        if job.running:
+            raise InputError("evaluate: a run is under way. Set control.should_evaluate instead.")
+        if isinstance(rows, Mapping):
+            prefixes = {name: f"{metric_key_prefix}_{name}" for name in rows}
+            parts = (self.evaluate(rows[name], None, prefixes[name]) for name in rows)
+            return {key: value for part in parts for key, value in part.items()}
+        keys = job.trained_keys()
         if torch.cuda.is_available() and launched_processes() > 1:
             keys["device"] = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         voice = Voice()
         voice.console.quiet = not is_first_process()
-        target = Target({}, datetime.now().astimezone(), run=self._run.path if self._run else None)
-        metrics = trl_metrics([evaluate_stored(target, self._open(keys, rows).config, voice)])
+        target = Target({}, datetime.now().astimezone(), run=job.trained)
+        found = trl_metrics([evaluate_stored(target, job.open(keys, rows).config, voice)])
+        metrics = {metric_key_prefix + key.removeprefix("eval"): v for key, v in found.items()}
         self.log(metrics)
-        self._listener.call("on_evaluate", metrics=metrics)
+        self.callback_handler.call("on_evaluate", metrics=metrics)
         return metrics
 
-    def save_model(self, output_dir: Any = None) -> None:
-        run = self._run.path if self._run else Path(self._open().translation.settings["output"])
-        if is_first_process():
-            finishing.copy_final(run, Path(output_dir) if output_dir else run)
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Adds the means of what the script has put in `_metrics`."""
+        prefix = "eval_" * any(key.startswith("eval_") for key in logs)
+        for mode in ("eval",) if prefix else ("train", "eval"):  # the model is always in eval mode
+            for name, values in self._metrics[mode].items():
+                logs |= {prefix + name: fmean(map(float, values))} if values else {}
+            self._metrics[mode].clear()
+        self.callback_handler.log(logs)
 
-    def push_to_hub(self, *_: Any, **__: Any) -> None:
-        """What TRL would put in the model card is left out: umbel writes its own."""
-        if self._run is None:
+    def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
+        if is_first_process():
+            self._save(os.fspath(output_dir or self._job.output))
+
+    def _save(self, output_dir: Any = None) -> None:
+        job, folder = self._job, Path(output_dir or self._job.output)
+        run = job.trained or job.output  # a script may only save what an earlier call of it trained
+        if job.running or job.is_replaced or not (run / FINAL).is_dir():
+            saving.save_object(self.model, self.processing_class, folder)
+        else:
+            finishing.copy_final(run, folder)
+            job.amend(folder)
+
+    def create_model_card(
+        self, model_name: Any = None, dataset_name: Any = None, tags: Any = None, **others: Any
+    ) -> None:
+        """umbel's own card, with these names and tags."""
+        if is_first_process():
+            name = model_name if isinstance(model_name, str) else self.hub_model_id
+            text = saving.card_of(self._job.trained, name)
+            self._job.card = others | {"dataset_name": dataset_name, "tags": tags}
+            saving.write_card(self._file(saving.CARD), text, self._job.card)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = None,
+        blocking: bool = True,  # it always is
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> str | None:
+        job = self._job
+        if job.trained is None and not job.running:
             raise InputError("There is no trained model to push yet. Call train() first.")
-        if is_first_process():
-            repository = self.args.hub_model_id or self._run.path.name
-            finishing.pushing(repository, self.args.hub_private_repo is False)(self._run.path)
+        if not is_first_process():
+            return None
+        self.callback_handler.call("on_push_begin")
 
-    def add_callback(self, callback: Any) -> None:
-        callback = callback() if isinstance(callback, type) else callback
-        if (events := unheard(callback)) and is_first_process():
-            Voice().warn(f"{type(callback).__name__}: umbel never calls {', '.join(events)}.")
-        self._callbacks.append(callback)
+        def fill(folder: Path) -> None:
+            if job.running or job.is_replaced:
+                saving.save_object(self.model, self.processing_class, folder)
+            else:
+                finishing.export_run(job.trained or Path(), folder)
+                job.amend(folder)
+            text = saving.card_of(job.trained, self.hub_model_id)
+            if self._overrides("create_model_card"):
+                self.create_model_card(**card)
+                own = self._file(saving.CARD)
+                text = own.read_text(encoding="utf-8") if own.exists() else text
+            saving.write_card(folder / saving.CARD, text, job.card | card)
 
-    def log(self, logs: Mapping[str, float]) -> None:
-        self.state.log_history.append({**logs, "step": self.state.global_step})
-        self._listener.call("on_log", logs=logs)
+        public = (self.args.hub_private_repo if private is None else private) is False
+        hub = finishing.Repository(self.hub_model_id, public, token or self.args.hub_token)
+        return hub.push(fill, (job.trained or job.output) / FINAL, commit_message, revision)
 
-    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        self.accelerator.print(f"{split} metrics: {json.dumps(metrics, indent=2)}")
-
-    def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        if is_first_process():
-            self._output(f"{split}_results.json").write_text(json.dumps(metrics, indent=2))
-
-    def save_state(self) -> None:
-        if is_first_process():
-            self.state.save_to_json(str(self._output("trainer_state.json")))
-
-    def is_world_process_zero(self) -> bool:
-        return is_first_process()
-
-    def _open(self, keys: Mapping[str, Any] | None = None, held_out: Any = None) -> Opened:
-        """Anew each time: scripts change `args` after making the trainer."""
-        out = Translation("TRL", "GRPOConfig", launched_processes())
-        given = Keys(changed(self.args, ARGUMENTS), ARGUMENTS, out)
-        out.settings |= {
-            "model": {key: value for key, value in self._given.items() if value is not None},
-            "data": {"train": [] if self.train_dataset is None else self.train_dataset},
-            "rewards": [dict(each) for each in self._rewards],
-            "lora": self._lora and {key: value for key, value in self._lora.items() if value},
-        }
-        if held_out is None and evaluation_strategy(given) != "no":
-            held_out = self.eval_dataset
-            if held_out is None:
-                raise given.error("eval_strategy", "there is no eval_dataset. Pass one.")
-        if isinstance(held_out, Mapping):
-            raise InputError(
-                "eval_dataset: umbel holds out one data set. Join these, or choose one."
-            )
-        out.set("data.eval", held_out)
-        translate_arguments(given, out)
-        return out.open(keys=merge(self._keys, keys or {}))
-
-    def _trained_keys(self) -> dict[str, Any]:
-        """Those that lead to the trained weights. An object has them already."""
-        if self._run is None or not isinstance(self._given["path"], str):
-            return {}
-        final = self._run.path / FINAL
-        if (final / ADAPTER_CONFIG).exists():
-            return {"lora": {"start_from": str(final), "targets": None, "dropout": 0}}
-        return {"model": {"path": str(final), "revision": None}}
-
-    def _output(self, name: str) -> Path:
-        folder = Path(self._open().config.output or "")
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder / name
-
-    def _refuse_what_cannot_be(self, others: Mapping[str, Any]) -> None:
-        for name, value in others.items():
-            if name not in _LACKING:
-                known = GRPOTrainer.__init__.__annotations__
-                raise InputError(f"GRPOTrainer: {name}: unknown argument.{suggestion(name, known)}")
-            if value and value != (None, None):
-                raise InputError(f"GRPOTrainer: {name}: umbel has no equivalent. Remove it.")
-        for name in (name for name in dir(self) if name.startswith(_TRLS_OWN)):
-            raise InputError(
-                f"{type(self).__name__}.{name}: umbel never calls it, so your change would be "
-                "lost. Remove it, or keep this script on TRL."
-            )
+    def _overrides(self, name: str) -> bool:
+        return vars(self).get(name, getattr(type(self), name)) is not _STOCK[name]
 
 
-def _reward_entries(functions: Any, tokenizers: Any) -> list[dict[str, Any]]:
-    listed = list(functions) if isinstance(functions, list | tuple) else [functions]
-    if functions is None or not listed:
-        raise InputError("GRPOTrainer: reward_funcs is missing. Pass a function or a model.")
-    own = list(tokenizers) if isinstance(tokenizers, list | tuple) else [tokenizers]
-    if tokenizers is not None and len(own) != len(listed):
-        raise InputError(
-            f"reward_processing_classes: {len(own)} for {len(listed)} rewards. "
-            "Give each one, or None."
-        )
-    return [
-        rewards.model_reward(each, None if tokenizers is None else own[number])
-        if isinstance(each, str) or hasattr(each, "save_pretrained")
-        else {"use": each}
-        for number, each in enumerate(listed)
-    ]
+_STOCK = dict(vars(GRPOTrainer))  # a script may patch the class itself
+
+
+def _listed(given: Any) -> list[Any] | None:
+    return list(given) if isinstance(given, list | tuple) else None if given is None else [given]
+
+
+def _refuse_arguments(others: Mapping[str, Any]) -> None:
+    for name, value in others.items():
+        if name not in _LACKING:
+            known = GRPOTrainer.__init__.__annotations__
+            raise InputError(f"GRPOTrainer: {name}: unknown argument.{suggestion(name, known)}")
+        if value and value != (None, None):
+            raise InputError(f"GRPOTrainer: {name}: umbel has no equivalent. Remove it.")
+
+
+def _resumes(asked: Any, opened: Opened) -> bool:
+    """`None` is what `get_last_checkpoint` gives a job that was stopped before it had a folder to
+    find. Such a run goes on from umbel's own checkpoint, or else starts again."""
+    run, out = Path(opened.config.output or "").expanduser(), opened.translation
+    if checkpoints.is_unseen(run) and not out.overwrite:
+        has_checkpoint = checkpoints.has_any(run)
+        if asked is None or (asked is False and not has_checkpoint and not (run / FINAL).exists()):
+            then = "goes on" if has_checkpoint else "has no checkpoint, so it starts again"
+            out.notes.append(f"The unfinished run in {run} {then}.")
+            return True
+    return wants_resuming(asked, run, out.origin)
+
+
+def _summary(run: Run, state: TrainerState, prompts: int) -> TrainOutput:
+    losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
+    lines = run.metrics if is_first_process() else []
+    seconds, steps = total_seconds(lines), max((line["step"] for line in lines), default=0)
+    metrics = {
+        "train_runtime": seconds,
+        "train_samples_per_second": seconds and steps * prompts / seconds,
+        "train_steps_per_second": seconds and state.global_step / seconds,
+        "total_flos": state.total_flos,
+        "train_loss": fmean(losses or [0.0]),
+        "epoch": state.epoch or 0.0,
+    }
+    return TrainOutput(state.global_step, metrics["train_loss"], metrics)

@@ -1,0 +1,192 @@
+"""What a script's trainer comes to in umbel: its config, its model and its run."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from umbel.compat.accounting import Keys
+from umbel.compat.bags import changed
+from umbel.compat.translation import Opened, Translation
+from umbel.compat.trl import adapters, rewards, saving
+from umbel.compat.trl.arguments import translate_arguments
+from umbel.compat.trl.fields import ARGUMENTS
+from umbel.compat.trl.keeping import evaluation_strategy
+from umbel.config.overrides import merge
+from umbel.distributed.launch import launched_processes
+from umbel.errors import InputError
+from umbel.folder import ADAPTER_CONFIG, FINAL
+from umbel.loaded import adapter_for
+from umbel.model.loading import load_model
+from umbel.model.network import Network
+from umbel.monitoring.listener import Control
+
+_SAME_NAMES = (
+    "beta temperature top_p top_k min_p repetition_penalty num_generations num_generations_eval "
+    "num_iterations max_prompt_length max_completion_length epsilon_high loss_type scale_rewards "
+    "importance_sampling_level mask_truncated_completions top_entropy_quantile shuffle_dataset "
+    "chat_template_kwargs use_vllm log_completions reward_weights"
+)
+# TRL's trainer copies these arguments, and then reads its copies. The attribute: the argument.
+_COPIED = {name: name for name in _SAME_NAMES.split()} | {"epsilon_low": "epsilon"}
+_INPUTS = "train_dataset", "eval_dataset", "processing_class"
+
+
+class Job:
+    def __init__(
+        self, trainer: Any, model: Any, peft_config: Any, bits: Any, keys: Mapping[str, Any]
+    ) -> None:
+        self._trainer, self._keys = trainer, dict(keys)
+        if peft_config is not None and not isinstance(model, str | os.PathLike):
+            import peft
+
+            set_seed(int(trainer.args.seed))
+            model, peft_config = peft.get_peft_model(model, peft_config), None  # in place, as TRL
+        self._source = os.fspath(model) if isinstance(model, os.PathLike) else model
+        self._quantize = bits and adapters.bits(bits)
+        self._lora = None if peft_config is None else adapters.lora_table(peft_config)
+        self._loaded: Any = None  # the trained weights of a model that was given by name
+        self.running: Control | None = None
+        self.ending: Any = None  # the run's model, while callbacks hear that it has finished
+        self.trained: Path | None = None  # the run whose `final/` is the trainer's model
+        self.is_finished = False
+        self.is_replaced = False  # whether the script has since put another model in its place
+        self._configs: dict[str, dict[str, Any]] = {}  # the trained model's, as it was handed out
+        self.card: dict[str, Any] = {}  # what the script has given for the model card
+        self._rounds: dict[str, int] = {}  # how many runs it has finished, by output_dir
+        copies = {name: getattr(trainer.args, key) for name, key in _COPIED.items()}
+        weights = copies["reward_weights"] or [1] * len(trainer.reward_funcs)
+        copies["reward_weights"] = torch.tensor(list(map(float, weights)))
+        copies["epsilon_high"] = copies["epsilon_high"] or copies["epsilon_low"]
+        vars(trainer).update(copies)
+        self._copies = self.settings()
+
+    def settings(self) -> dict[str, Any]:
+        """The trainer's attributes that decide a run, in a form that can be compared later."""
+        found = {name: getattr(self._trainer, name) for name in _COPIED}
+        found["reward_weights"] = list(map(float, found["reward_weights"]))
+        found["reward_funcs"] = list(self._trainer.reward_funcs)
+        return found | {name: id(getattr(self._trainer, name)) for name in _INPUTS}
+
+    def open(self, keys: Mapping[str, Any] | None = None, held_out: Any = None) -> Opened:
+        """Anew each time: scripts change `args`, and the trainer, after making it."""
+        trainer, now = self._trainer, self.settings()
+        arguments = changed(trainer.args, ARGUMENTS)
+        arguments |= {key: now[n] for n, key in _COPIED.items() if now[n] != self._copies[n]}
+        out = Translation("TRL", "GRPOConfig", launched_processes())
+        given = Keys(arguments, ARGUMENTS, out)
+        model = {"path": self._source, "tokenizer": trainer.processing_class}
+        model["quantize"] = self._quantize
+        out.settings |= {
+            "model": {key: value for key, value in model.items() if value is not None},
+            "data": {"train": [] if trainer.train_dataset is None else trainer.train_dataset},
+            "rewards": _reward_entries(trainer.reward_funcs, trainer.reward_processing_classes),
+            "lora": self._lora and {key: value for key, value in self._lora.items() if value},
+        }
+        if held_out is None and evaluation_strategy(given) != "no":
+            held_out = trainer.eval_dataset
+            if held_out is None:
+                raise given.error("eval_strategy", "there is no eval_dataset. Pass one.")
+        if isinstance(held_out, Mapping):
+            raise InputError(
+                "eval_dataset: umbel holds out one data set. Join these, or choose one."
+            )
+        out.set("data.eval", held_out)
+        translate_arguments(given, out)
+        out.set("logging.share_wandb", True)  # the script may log there too
+        if number := self._rounds.get(output := out.settings["output"]):
+            out.set("output", str(Path(output, f"round-{number + 1}")))
+            out.notes.append(f"It has trained before, so this run is in {out.settings['output']}.")
+        ours = merge(dict(trainer.args.umbel or {}), self._keys)
+        return out.open(keys=merge(ours, keys or {}))
+
+    @property
+    def output(self) -> Path:
+        """Where the script keeps its own files."""
+        ours = merge(dict(self._trainer.args.umbel or {}), self._keys)
+        return Path(
+            ours.get("output") or self._trainer.args.output_dir or "trainer_output"
+        ).expanduser()
+
+    @property
+    def model_in_memory(self) -> Any:
+        """`None` if it would have to be loaded."""
+        if self.running:
+            return self.running.model
+        if self.ending is not None:
+            return self.ending
+        return self._loaded if isinstance(self._source, str) else self._source
+
+    def model(self) -> Any:
+        if self.model_in_memory is None:
+            config = self.open(self.trained_keys()).config
+            network = Network(load_model(config.model, config.device, config.dtype))
+            if lora := config.lora:
+                network.attach(adapter_for(config, lambda _: None), lora.start_from, config.seed)
+                if lora.dropout:  # recorded as PEFT would, so that the run says it has no effect
+                    network.adapted.active_peft_config.lora_dropout = lora.dropout
+            self._loaded = network.adapted or network.model
+            self._configs = saving.configs_of(self._loaded)
+            if self.trained is None:  # the script may change it, so it is the one to train
+                self._take(self._loaded)
+        return self.model_in_memory
+
+    def replace_model(self, model: Any) -> None:
+        if model is self.model_in_memory:
+            return
+        if self.running:
+            raise InputError("trainer.model: it cannot be replaced during a run. Remove that.")
+        if model is None:  # to free the memory
+            self._loaded = None
+        else:
+            self._take(model)
+            self.is_replaced = True
+
+    def amend(self, folder: Path) -> None:
+        """Bring a copy of `final/` up to date with what the script has changed since."""
+        if self.trained and self.model_in_memory is not None:
+            saving.amend_configs(folder, self._configs, self.model_in_memory)
+        self._trainer.processing_class.save_pretrained(folder)
+
+    def trained_keys(self) -> dict[str, Any]:
+        """Those that lead to the trained weights. An object has them already."""
+        if self.trained is None or not isinstance(self._source, str):
+            return {}
+        final = self.trained / FINAL
+        if (final / ADAPTER_CONFIG).exists():
+            return {"lora": {"start_from": str(final), "targets": None, "dropout": 0}}
+        return {"model": {"path": str(final), "revision": None}}
+
+    def begin_another_run(self) -> None:
+        """From the weights that the last one left, and without replacing its folder."""
+        self._take(self.model())
+        self.is_finished = False
+        if self.trained and self.output.resolve() in (self.trained, self.trained.parent):
+            output = self._trainer.args.output_dir
+            self._rounds[output] = self._rounds.get(output, 0) + 1
+
+    def note_run(self, path: Path, is_finished: bool) -> None:
+        self.trained, self.is_finished, self._loaded = path.resolve(), is_finished, None
+        self.is_replaced, self._configs = False, saving.configs_of(self.model_in_memory)
+
+    def _take(self, model: Any) -> None:
+        self._source, self._quantize, self._lora, self._loaded = model, None, None, None
+
+
+def _reward_entries(functions: list[Any], tokenizers: list[Any] | None) -> list[dict[str, Any]]:
+    if not functions:
+        raise InputError("GRPOTrainer: reward_funcs is missing. Pass a function or a model.")
+    if tokenizers is not None and len(tokenizers) != len(functions):
+        raise InputError(
+            f"reward_processing_classes: {len(tokenizers)} for {len(functions)} rewards. "
+            "Give each one, or None."
+        )
+    return [
+        rewards.model_reward(each, None if tokenizers is None else tokenizers[number])
+        if isinstance(each, str) or hasattr(each, "save_pretrained")
+        else {"use": each}
+        for number, each in enumerate(functions)
+    ]

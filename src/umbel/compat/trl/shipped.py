@@ -1,0 +1,123 @@
+"""The rewards that scripts import from `trl.rewards`, with its signatures."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from umbel.errors import InputError
+from umbel.reasoning import COMMON_MARKS, Marks
+from umbel.rewards.builtin.base import whole_text
+
+Scores = list[float | None]
+
+
+def accuracy_reward(
+    completions: list[Any],
+    solution: list[Any],
+    prompt_texts: list[str] | None = None,
+    reasoning_marks: Marks = COMMON_MARKS,
+    **others: Any,
+) -> Scores:
+    """The built-in `math`."""
+    others |= {"prompt_texts": prompt_texts, "reasoning_marks": reasoning_marks}
+    return _math()(completions, solution=solution, **others)
+
+
+def reasoning_accuracy_reward(
+    completions: list[Any],
+    solution: list[Any],
+    reasoning_delimiters: list[str] | None = None,
+    reasoning_marks: Marks = COMMON_MARKS,
+    **others: Any,
+) -> Scores:
+    """The same on what follows the reasoning, and 0 where that never ends."""
+    if not reasoning_delimiters:
+        from umbel.compat.trl.rewards import ReasoningAccuracy  # which imports this file
+
+        return ReasoningAccuracy()(completions, reasoning_marks, solution=solution, **others)
+    answers = [
+        next((text.rpartition(end)[2] for end in reasoning_delimiters if end in text), "")
+        for text in map(whole_text, completions)
+    ]
+    return _math()(answers, solution=solution)
+
+
+class SoftOverlong:
+    """Falls from 0 to -1 over the last tokens before the limit (Yu et al. 2025, DAPO)."""
+
+    __name__ = "soft_overlong_punishment_reward"
+
+    def __init__(self, max_completion_len: int, soft_punish_cache: int) -> None:
+        self._free, self._ramp = max_completion_len - soft_punish_cache, soft_punish_cache or 1
+
+    def __call__(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [-min(1, max(0, len(ids) - self._free) / self._ramp) for ids in completion_ids]
+
+
+class RepetitionPenalty:
+    """`max_penalty` times the share of n-grams that are repeats (Yeo et al. 2025)."""
+
+    __name__ = "repetition_penalty_reward"
+
+    def __init__(self, ngram_size: int = 3, max_penalty: float = -1.0) -> None:
+        if max_penalty > 0:
+            raise InputError(f"max_penalty: {max_penalty} would pay for repeats. Make it negative.")
+        self._size, self._penalty = ngram_size, max_penalty
+
+    def __call__(self, completions: list[Any] | None = None, **given: Any) -> list[float]:
+        scores = []
+        for units in self.units(completions or [], given):
+            ngrams = list(zip(*(units[n:] for n in range(self._size)), strict=False))
+            scores.append(self._penalty * (1 - len(set(ngrams)) / len(ngrams)) if ngrams else 0.0)
+        return scores
+
+    def units(self, completions: list[Any], given: dict[str, Any]) -> list[Sequence[Any]]:
+        return given["completion_ids"]
+
+
+class CosineScaled:
+    """Accuracy, scaled by length: a right answer earns more the shorter it is, and a wrong one
+    loses less the longer it is (Yeo et al. 2025)."""
+
+    __name__ = "cosine_scaled_reward"
+
+    def __init__(
+        self,
+        max_len: int,
+        min_value_wrong: float = -1.0,
+        max_value_wrong: float = -0.5,
+        min_value_correct: float = 0.5,
+        max_value_correct: float = 1.0,
+    ) -> None:
+        self._longest = max_len
+        self._right = max_value_correct, min_value_correct  # at no length, and at the longest
+        self._wrong = min_value_wrong, max_value_wrong
+
+    def __call__(
+        self, completions: list[Any], solution: list[Any], completion_ids: Any = None, **others: Any
+    ) -> Scores:
+        scores: Scores = []
+        lengths = self.lengths(completions, completion_ids)
+        for right, length in zip(
+            accuracy_reward(completions, solution, **others), lengths, strict=True
+        ):
+            short, long = self._right if right else self._wrong
+            shortness = (1 + math.cos(math.pi * min(1, length / self._longest))) / 2
+            scores.append(None if right is None else long + (short - long) * shortness)
+        return scores
+
+    def lengths(self, completions: list[Any], completion_ids: list[list[int]]) -> list[int]:
+        return list(map(len, completion_ids))
+
+
+get_soft_overlong_punishment = SoftOverlong
+get_repetition_penalty_reward = RepetitionPenalty
+get_cosine_scaled_reward = CosineScaled
+
+
+@cache
+def _math() -> Any:
+    from umbel import rewards
+
+    return rewards.math(column="solution")
