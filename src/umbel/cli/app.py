@@ -29,7 +29,10 @@ Overwrite = Annotated[
 Resume = Annotated[
     bool, typer.Option("--resume", help="Go on from the newest checkpoint, if there is one.")
 ]
-ConfigFile = Annotated[Path, typer.Argument(help="A TOML or YAML file.")]
+ConfigFile = Annotated[str | None, typer.Argument(help="A TOML or YAML file.", show_default=False)]
+ConfigFlag = Annotated[
+    str | None, typer.Option("--config", help="The same, as other trainers' commands take it.")
+]
 TargetName = Annotated[
     str,
     typer.Argument(metavar="MODEL_OR_RUN", help="A run, a checkpoint, a model or an adapter."),
@@ -61,47 +64,51 @@ def _options(
 
 @app.command()
 def train(
-    config: ConfigFile,
+    config: ConfigFile = None,
     overrides: Overrides = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
+    flag: ConfigFlag = None,
 ) -> None:
     """Train a model as a config file says."""
     from umbel.compat.formats import open_config
 
-    open_config(config, overrides or ()).train(overwrite=overwrite, resume=resume)
+    open_config(*_file_and_keys(config, flag, overrides)).train(overwrite=overwrite, resume=resume)
 
 
 @app.command()
 def convert(
     config: Annotated[
-        Path,
+        str | None,
         typer.Argument(
             help="A config of TRL, Axolotl, training-wizard or LLM-Policy-Optimization."
         ),
-    ],
+    ] = None,
     overrides: Overrides = None,
     processes: Annotated[
         int | None, typer.Option(min=1, help="How many devices its batch sizes are for. [1]")
     ] = None,
+    flag: ConfigFlag = None,
 ) -> None:
     """Print another trainer's config as umbel's."""
     from umbel.compat.formats import open_config
 
-    print(open_config(config, overrides or (), processes=processes).as_toml(), end="")
+    opened = open_config(*_file_and_keys(config, flag, overrides), processes=processes)
+    print(opened.as_toml(), end="")
 
 
 @app.command()
 def check(
-    config: ConfigFile,
+    config: ConfigFile = None,
     overrides: Overrides = None,
     groups: Annotated[int | None, typer.Option(min=1, help="How many groups to sample.")] = None,
     as_json: AsJson = False,
+    flag: ConfigFlag = None,
 ) -> None:
     """Before training: is there a signal, and what will it cost?"""
     from umbel.compat.formats import open_config
 
-    checked = open_config(config, overrides or ()).introduce(Voice(stderr=True))
+    checked = open_config(*_file_and_keys(config, flag, overrides)).introduce(Voice(stderr=True))
     from umbel.cli.check import run_check
 
     run_check(checked, groups, as_json)
@@ -273,6 +280,18 @@ def demo(overrides: Overrides = None, resume: Resume = False, overwrite: Overwri
     from umbel.cli.demo import run_demo
 
     run_demo(overrides or (), overwrite, resume)
+
+
+def _file_and_keys(
+    first: str | None, flag: str | None, overrides: list[str] | None
+) -> tuple[Path, list[str]]:
+    """With `--config`, the first argument is an override like the others."""
+    arguments = [each for each in (flag, first, *(overrides or ())) if each is not None]
+    if not arguments:
+        raise InputError("No config is named. Name a file, or write one with `umbel init`.")
+    if flag and first and "=" not in first:
+        raise InputError(f"Two configs are named, {first} and {flag}. Keep one.")
+    return Path(arguments[0]), arguments[1:]
 
 
 def _settings(config: Path | None) -> dict[str, Any] | None:

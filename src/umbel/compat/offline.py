@@ -17,6 +17,10 @@ FIELDS = Fields(
         "max_seq_length": (None, "`data.max_sequence_tokens`"),
         "batch_size": (None, "`sampling.prompts`, times the processes"),
         "num_epochs": (None, "`epochs`"),
+        "learning_rate": (5e-5, "`optimizer.learning_rate`"),
+        "logging_steps": (20, "`logging.every`"),
+        "save_steps": (500, "`checkpoint.every`"),
+        "save_total_limit": (2, "`checkpoint.keep`"),
     }
 )
 
@@ -38,10 +42,14 @@ def translate(given: Mapping[str, Any], out: Translation) -> None:
         },
         "sampling": {"prompts": groups},
         "objective": {"algorithm": "listwise"},
-        "optimizer": {"learning_rate": 5e-5, "schedule": "linear"},
+        "optimizer": {"learning_rate": keys["learning_rate"], "schedule": "linear"},
         "lora": {"start_from": keys["lora_path"]} if keys["lora_path"] else {},
-        "checkpoint": {"every": 500, "every_minutes": 0, "keep": 2},
-        "logging": {"every": 20},
+        "checkpoint": {
+            "every": keys.count("save_steps"),
+            "every_minutes": 0,
+            "keep": keys.count("save_total_limit"),
+        },
+        "logging": {"every": keys.count("logging_steps")},
     }
     out.notes.append(f"A step is {groups} groups: batch_size x {out.processes} for the processes.")
     if not keys["lora_path"]:

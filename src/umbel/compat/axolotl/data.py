@@ -1,4 +1,4 @@
-"""Load one entry of Axolotl's `datasets`, and run its factory over it."""
+"""Load one entry of Axolotl's `datasets`, and run its `type` over it."""
 
 import inspect
 from functools import partial
@@ -10,6 +10,7 @@ from umbel.errors import InputError, brief
 from umbel.importing import import_object
 
 _BY_SUFFIX = {".parquet": "parquet", ".arrow": "arrow", ".csv": "csv", ".txt": "text"}
+_ROW_NAMES = "example", "row", "sample", "item", "record", "ex", "x"
 
 
 class Cfg(dict[str, Any]):
@@ -28,7 +29,10 @@ def load(path: str, entry: dict[str, Any], index: int, cfg: dict[str, Any], toke
     rows = _rows(path, entry)
     if "type" not in entry:
         return rows
-    made = import_object(entry["type"], f"datasets.{index}.type")(_as_cfg(cfg), dataset_idx=index)
+    made = import_object(entry["type"], f"datasets.{index}.type")
+    if callable(made) and not _takes_a_row(made):
+        numbered = _accepts(made, None, dataset_idx=index)
+        made = made(_as_cfg(cfg), **{"dataset_idx": index} if numbered else {})
     transform, keywords = made if isinstance(made, tuple) else (made, {})
     if not callable(transform):
         raise InputError(
@@ -38,6 +42,24 @@ def load(path: str, entry: dict[str, Any], index: int, cfg: dict[str, Any], toke
     if "tokenizer" in inspect.signature(transform).parameters:
         transform = partial(transform, tokenizer=tokenizer)
     return rows.map(transform, **{"load_from_cache_file": False, "keep_in_memory": True} | keywords)
+
+
+def _takes_a_row(function: Any) -> bool:
+    """Axolotl's guide has a factory of `cfg`, and people also name the row function itself."""
+    first, *others = inspect.signature(function).parameters or [""]
+    if "cfg" in first or "config" in first or "dataset_idx" in others:
+        return False
+    return (
+        first in _ROW_NAMES or "tokenizer" in others or not _accepts(function, None, dataset_idx=0)
+    )
+
+
+def _accepts(function: Any, *values: Any, **keywords: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*values, **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def _rows(path: str, entry: dict[str, Any]) -> Any:

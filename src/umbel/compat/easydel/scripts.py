@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from umbel.compat.accounting import Fields, Keys
@@ -25,15 +26,25 @@ FLAGS = Fields(
 def run_script(own: Fields, task: Callable[[Keys, Translation], Any], about: str) -> None:
     """`task` sets the data and the rewards, and returns the held-out source."""
     parser = argparse.ArgumentParser(description=about, allow_abbrev=False)
+    switches: list[str] = []
     for name in dict.fromkeys((*(FLAGS | own).names, *_SAMPLING, *CONFIG.names)):
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
-        parser.add_argument(*spellings, nargs="?", const="true", metavar="VALUE")
+        takes_value = name in _SAMPLING or name in (FLAGS | own | CONFIG).translated
+        if takes_value and not isinstance(CONFIG.default(name), bool):
+            parser.add_argument(*spellings, metavar="VALUE")
+        else:
+            parser.add_argument(*spellings, nargs="?", const="true", metavar="VALUE")
+            switches += spellings
         if CONFIG.default(name) is True:
             parser.add_argument(f"--no_{name}", dest=name, action="store_const", const="false")
     for name in ("resume", "overwrite"):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="umbel's own keys")
-    given = vars(parser.parse_intermixed_args())
+    words = [  # a switch must not take the override that follows it as its value
+        f"{word}=true" if word in switches and "=" in following else word
+        for word, following in pairwise([*sys.argv[1:], ""])
+    ]
+    given = vars(parser.parse_intermixed_args(words))
 
     def of(*names: str) -> dict[str, Any]:
         return {name: given[name] for name in names if given[name] not in (None, "None")}

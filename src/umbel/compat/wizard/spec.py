@@ -1,6 +1,9 @@
 """A table whose class is chosen by its `spec_class`."""
 
+import sys
 from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import (
@@ -15,10 +18,8 @@ from umbel.compat.wizard.names import wizard_names
 from umbel.errors import InputError, suggestion
 from umbel.importing import import_object
 
-# Upstream's example would import its own dependencies, and repeat its faults.
-_REPLACED = {
-    "examples.grpo.reward.GECExampleRewardSpec": "umbel.compat.wizard.rewards.GECExampleRewardSpec"
-}
+EXAMPLE = "examples.grpo.reward.GECExampleRewardSpec"
+_UPSTREAM_SHA256 = "6fdc64d10ca5a65c656883a1a1e0c1a697cbbafd098ffd67bee91b75c928321d"
 
 
 class Spec(BaseModel):
@@ -66,5 +67,16 @@ def build(kind: type[Kind], table: Mapping[str, Any], key: str) -> Kind:
         raise InputError("\n".join(problems)) from None
 
 
+def has_own_example() -> bool:
+    """Whether the user has a changed copy of upstream's example. As it comes it would import its
+    own dependencies and repeat its faults, so a built-in stands in for it."""
+    files = (Path(folder, "examples/grpo/reward.py") for folder in (*sys.path, "."))
+    if (file := next(filter(Path.is_file, files), None)) is None:
+        return False
+    return sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest() != _UPSTREAM_SHA256
+
+
 def _class_named(name: str) -> Any:
-    return import_object(_REPLACED.get(name.removeprefix("training_wizard."), name), "spec_class")
+    if name.removeprefix("training_wizard.") == EXAMPLE:
+        name = EXAMPLE if has_own_example() else "umbel.compat.wizard.rewards.GECExampleRewardSpec"
+    return import_object(name, "spec_class")

@@ -9,6 +9,7 @@ from umbel.compat.translation import Translation, without_nulls
 from umbel.compat.trl.arguments import translate_arguments
 from umbel.compat.trl.fields import ARGUMENTS
 from umbel.compat.trl.keeping import evaluation_strategy
+from umbel.compat.wizard.spec import EXAMPLE, has_own_example
 
 _HERE = "umbel.compat.wizard"
 _RECIPE = "training_wizard.recipes.grpo.GRPOTrainingSpec"
@@ -114,6 +115,10 @@ def translate(given: Mapping[str, Any], out: Translation) -> None:
     elif evaluation_strategy(arguments) != "no":
         out.notes.append("There is no validation, so nothing is evaluated.")
     out.settings["rewards"] = _rewards(keys, max(1, int(arguments["logging_steps"])))
+    if EXAMPLE in str(keys["reward_specs"]) and not has_own_example():
+        out.notes.append(
+            "There is no changed examples/grpo/reward.py, so the built-in edit_f1 scores for it."
+        )
     translate_arguments(arguments, out)
     out.set("logging.samples_every", keys["sample_rate"])
     if project := keys["mlflow_experiment_name"]:
