@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
+from umbel.native.library import Library, why_none
+from umbel.planning import choosing
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -60,9 +62,21 @@ def without_c_kernels(monkeypatch):
 
 
 @pytest.fixture(params=["C", "torch"])
-def either_kernels(request):
+def either_kernels(request, monkeypatch):
+    """The test runs with the C kernels and without, and fails if it did not."""
+    calls, run = [], Library.run
     if request.param == "torch":
         request.getfixturevalue("without_c_kernels")
+    elif why := why_none(torch.float32):
+        pytest.skip(f"there are no C kernels, as {why}")
+    monkeypatch.setattr(Library, "run", lambda *args: calls.append(args[1]) or run(*args))
+    chosen, choose = [], choosing._passing
+    monkeypatch.setattr(choosing, "_passing", lambda *a: chosen.append(choose(*a)) or chosen[-1])
+    yield
+    # A trial calls them too, so they must also have been chosen. They take no fp16.
+    is_wanted = request.param == "C" and request.node.callspec.params.get("dtype") != torch.float16
+    assert bool(calls) == is_wanted
+    assert all(plan.c_kernels == is_wanted for plan in chosen)
 
 
 @pytest.fixture(scope="session")

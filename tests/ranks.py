@@ -49,6 +49,20 @@ def warns_on_one(completion, log_warning):
     return letters(completion)
 
 
+class Saving(umbel.Listener):
+    """Saves the model that it is shown at each step, or notes why it cannot."""
+
+    def on_start(self, control):
+        self.control = control
+
+    def on_record(self, record):
+        folder = self.control.path / f"seen-{record.step}"
+        try:
+            self.control.model.save_pretrained(folder)
+        except umbel.InputError as error:
+            folder.with_suffix(".txt").write_text(str(error))
+
+
 def held(parts):
     """A checksum of this process's trained weights, and the bytes of them and their state."""
     masters = [each.detach() for each in parts.optimizer.named.values()]
@@ -69,7 +83,7 @@ def main(path):
     umbel.trainer._loop = noting
     for name, keys in json.loads(Path(path).read_text()).items():
         try:
-            umbel.train(**keys)
+            umbel.train(**keys, listeners=[Saving()] * name.endswith(("full", "offline")))
         except (Exception, SystemExit) as error:
             outcomes[name] = {"error": f"{type(error).__name__}: {error}"}
         gc.freeze()  # every run ends with a collection, which would walk all of torch again

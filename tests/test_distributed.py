@@ -247,6 +247,15 @@ def test_sigterm_to_torchrun_saves_the_last_finished_step(model_folder, strategy
     assert Path(f"run/checkpoints/step-{last}/state.json").exists()
 
 
+def test_a_listeners_model_under_fsdp_is_whole_or_refuses(runs):
+    path = runs.path(2, "fsdp", "full")
+    seen, saved = (load_file(path / name / "model.safetensors") for name in ("seen-3", "final"))
+    assert seen.keys() == saved.keys() and all(torch.equal(seen[k], saved[k]) for k in saved)
+    path = runs.path(2, "fsdp", "offline")
+    assert "in shards" in (path / "seen-3.txt").read_text()
+    assert not list(path.glob("seen-*/*.safetensors"))
+
+
 def test_groups_are_dealt_so_that_tokens_balance():
     assert World().dealt([5, 1, 9, 3, 2, 2], hands=2) == [1, 1, 0, 1, 1, 0]  # 11 tokens each
 

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
@@ -45,7 +46,7 @@ def awkward_groups(seed=0):
 
 def obvious_gradient(model, groups, temperature=1.0):
     model.zero_grad()
-    tokens = sum(len(completion.ids) for group in groups for completion in group.completions)
+    tokens = sum(sum(each.trained_mask) for group in groups for each in group.completions)
     for group in groups:
         scores = [score for score in group.scores if score is not None]
         for completion, score in zip(group.completions, group.scores, strict=True):
@@ -54,7 +55,7 @@ def obvious_gradient(model, groups, temperature=1.0):
             ids = torch.tensor([group.prompt.ids + completion.ids])
             logprobs = (model(ids).logits[0, :-1].float() / temperature).log_softmax(-1)
             chosen = logprobs[torch.arange(len(logprobs)), ids[0, 1:]][-len(completion.ids) :]
-            (-advantage * chosen.sum() / tokens).backward()
+            (-advantage * chosen[torch.tensor(completion.trained_mask)].sum() / tokens).backward()
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
@@ -109,6 +110,37 @@ def test_logprobs_and_gradient_equal_the_models_own_however_the_step_is_cut(name
             with torch.no_grad():
                 assert (policy(pack) - own_logprobs(model, pack.members, 0.7)).abs().max() < 1e-4
         assert_same_gradient(umbel_gradient(policy, groups, pack_tokens=budget), expected)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("pack_tokens", [1, 1000])
+def test_a_masked_token_is_read_but_neither_trained_nor_counted(fast, pack_tokens):
+    def masked(completion):
+        return replace(completion, trained_mask=tuple(draw.random() < 0.5 for _ in completion.ids))
+
+    model, draw = make_model(), random.Random(0)
+    groups = [replace(g, completions=tuple(map(masked, g.completions))) for g in awkward_groups()]
+    assert any(not any(each.trained_mask) for group in groups for each in group.completions)
+    found = umbel_gradient(make_policy(model, fast=fast)[0], groups, pack_tokens=pack_tokens)
+    assert_same_gradient(found, obvious_gradient(model, groups))
+
+
+def test_rloos_kl_is_summed_over_a_completion_as_its_policy_term_is():
+    model, reference = make_model(), make_model()
+    groups = [replace(g, scores=(0.0,) * len(g.scores)) for g in awkward_groups()]
+    objective = ObjectiveConfig(algorithm="rloo", beta=0.1)
+    updater, optimizer = make_updater(make_policy(model)[0], objective)
+    model.lm_head.weight.data *= 1.1
+    for member in (members := members_of(groups)):
+        gap = own_logprobs(reference, [member], 1).detach() - (
+            own := own_logprobs(model, [member], 1)
+        )
+        kl = (gap.exp() - gap - 1) * (own - own.detach()).exp()
+        (0.1 * kl.sum() / len(members)).backward()
+    expected = {name: each.grad.clone() for name, each in model.named_parameters()}
+    batch = make_batch(groups, objective, 12)
+    updater.accumulate(batch, batch.parts[0], updater.gradient.prepare(batch))
+    assert_same_gradient({name: each.grad for name, each in optimizer.named.items()}, expected)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma2-no-attention-cap", "cohere", "granite"])

@@ -26,6 +26,7 @@ from umbel.model.sizes import count_sizes
 from umbel.recipes import summaries, write_recipe
 from umbel.training.gradient import Gradient
 from umbel.training.loss_scale import LossScale
+from umbel.training.sizing import Sizing
 
 QWEN = {  # hidden size, MLP, layers, heads, key heads, and the published count of parameters
     "1.5B": (1536, 8960, 28, 12, 2, 1_543_714_304),
@@ -264,3 +265,15 @@ def test_an_update_that_overflows_in_fp16_is_repeated_and_not_skipped(settings):
     )
     assert math.isclose(half["grad_norm"], exact["grad_norm"], rel_tol=0.02)
     assert '"loss_scale": 16384' not in Path("float16/checkpoints/step-1/state.json").read_text()
+
+
+@pytest.mark.parametrize(("keys", "tokens"), [({}, 20), ({"pack_tokens": 4096}, 4096)])
+def test_a_resumed_run_keeps_its_shrunken_packs_unless_told_a_size(
+    settings, monkeypatch, keys, tokens
+):
+    budget, budgets, load = Sizing.budget, [], Sizing.state_dict
+    monkeypatch.setattr(Sizing, "state_dict", lambda self: load(self) | {"most_tokens": 20})
+    umbel.train(settings, steps=1)
+    monkeypatch.setattr(Sizing, "budget", lambda *a: budgets.append(budget(*a)) or budgets[-1])
+    umbel.train(settings, resume=True, memory=keys)
+    assert set(budgets) == {tokens}

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from umbel.distributed.replicas import Replicas
 from umbel.distributed.world import World
 from umbel.errors import TrainingError
 from umbel.model.network import Network
+from umbel.model.plan import ExecutionPlan
 from umbel.objective.advantages import group_advantages
 from umbel.objective.batch import make_batch
 from umbel.training.optimizer import Optimizer
@@ -51,7 +53,9 @@ def test_schedules_are_those_of_transformers(schedule, keys, warmup):
 
 def alone(layer):
     layer.device, layer.dtype = layer.weight.device, layer.weight.dtype
-    return Replicas(World(), Network(layer), None)
+    return Replicas(
+        World(), Network(layer), SimpleNamespace(plan=ExecutionPlan(fused_optimizer=True))
+    )
 
 
 def step_on(optimizer, loss):

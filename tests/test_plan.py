@@ -22,6 +22,8 @@ from umbel.config.execution import ExecutionConfig
 from umbel.config.schema import SamplingConfig
 from umbel.model import tree
 from umbel.model.plan import PATHS
+from umbel.native.attention import Spans
+from umbel.native.library import why_none
 from umbel.planning.candidates import Wishes
 from umbel.planning.choosing import choose_plan
 from umbel.sampling import cache
@@ -45,7 +47,7 @@ def test_every_fast_path_has_a_key_and_the_plan_cannot_change():
 ON_A_CPU = {  # what each would call
     "chunked_head": "umbel.model.head.forwards_replaced",
     "linear_head": "umbel.model.head.linear_logprobs",
-    "fused_norms": "umbel.model.policy.fused_norms",
+    "fused_norms": "umbel.model.policy.fused_forwards",
     "fused_lora": "umbel.model.policy.fused_loras",
     "fused_optimizer": "torch._fused_adamw_",
     "c_kernels": "umbel.native.library.Library.run",
@@ -162,6 +164,14 @@ def test_the_devices_kernels_are_tried_for_a_model_that_is_not_there_yet():
         broken = choose_plan(model, make_tokenizer(), wishes)
     assert (sound.flash_attention, sound.c_kernels) == (True, False)
     assert (broken.shared_prompts, broken.omission("flash_attention").kind) == (True, "failed")
+
+
+def test_a_c_kernel_that_is_a_tenth_off_in_bf16_is_caught(monkeypatch):
+    if why := why_none(torch.bfloat16):
+        pytest.skip(why)
+    right = Spans.attend_backward
+    monkeypatch.setattr(Spans, "attend_backward", lambda *a: tuple(0.9 * g for g in right(*a)))
+    assert failed(make_policy(make_model(dtype=torch.bfloat16))[0]) == ["c_kernels"]
 
 
 def spoil_the_capture(monkeypatch):

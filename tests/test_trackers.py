@@ -52,6 +52,34 @@ def test_mlflow_gets_one_run_with_settings_curves_and_tables(settings, monkeypat
     assert len(json.loads(table.read_text())["data"]) == 8
 
 
+def test_mlflow_lists_all_tables_of_a_long_run_within_one_tag(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("mlruns").absolute().as_uri())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    tracker, steps = trackers.MLflow(trackers.Opening(Path(), "t", "a", "1", 1, {})), range(200)
+    for step in steps:
+        tracker.log_table(50 * step, "eval/completions", trackers.Table(["step"], [[step]]))
+    assert len(tracker._client.get_run(tracker._id).data.tags["mlflow.loggedArtifacts"]) < 2500
+    files = Path("mlruns").rglob("step-*.json")
+    assert sorted(row[0] for f in files for row in json.loads(f.read_text())["data"]) == [*steps]
+
+
+def test_wandbs_missing_login_is_named_and_its_advice_helps(monkeypatch):
+    import wandb
+
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
+        monkeypatch.setenv(name, str(Path(name).absolute()))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    said = []
+    for mode in ("online", "offline"):
+        monkeypatch.setenv("WANDB_MODE", mode)
+        trackers.log_in(["wandb"], said.append)
+        wandb.teardown()
+    assert ["wandb login" in each for each in said] == [True]
+
+
 def test_wandb_gets_one_run_with_curves_and_tables(settings, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")

@@ -38,7 +38,9 @@ class RunFolder:
         if resume and config.output is None:
             raise InputError("--resume: no folder is named to resume. Set output=FOLDER.")
         self.started = datetime.now().astimezone()
-        self.path = Path(config.output or f"runs/{self.started:%Y%m%d-%H%M%S}").expanduser()
+        self.started_in = Path.cwd()
+        self._given = Path(config.output or f"runs/{self.started:%Y%m%d-%H%M%S}").expanduser()
+        self.path = self.started_in / self._given  # a reward may change the working directory
         self._named, self._overwrite, self._resume = config.output is not None, overwrite, resume
         self._config: Config | None = None  # until the folder is opened with it
         self._opened = False
@@ -84,9 +86,10 @@ class RunFolder:
                     shutil.rmtree(self.path, ignore_errors=True)
 
     def begin(self, config: Config, about: dict[str, Any]) -> None:
-        self._config = config.model_copy(update={"output": str(self.path)})
+        output = self._given if self._named else self._given.with_name(self.path.name)
+        self._config = config.model_copy(update={"output": str(output)})
         opening = {"format_version": FORMAT_VERSION, "started": self.started.isoformat()}
-        self.about = opening | {"id": self.id} | about
+        self.about = opening | {"id": self.id, "started_in": str(self.started_in)} | about
 
     def go_on_from(self, step: int, evaluated: bool) -> list[str]:
         """Instead of replacing the run, cut its logs back. Returns those with a torn last line."""
@@ -155,7 +158,9 @@ class RunFolder:
             "data": ([source.path for source in sources], ours),
         }
         for what, (names, replaced) in inputs.items():
-            if any(isinstance(n, str) and Path(n).resolve() in replaced for n in names):
+            if any(
+                isinstance(n, str) and (self.started_in / n).resolve() in replaced for n in names
+            ):
                 raise InputError(
                     f"output: the run would replace its own {what}. Choose another folder."
                 )

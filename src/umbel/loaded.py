@@ -105,8 +105,7 @@ def loaded(
         plan = choose_plan(network.model, tokenizer, wishes)
         policy = Policy(network.model, plan, config.sampling.temperature)
         engine = LocalEngine(policy, tokenizer, config.sampling, config.memory, warn)
-        with policy.computing():
-            yield Loaded(network, policy, engine, summary(plan, network.model, wishes))
+        yield Loaded(network, policy, engine, summary(plan, network.model, wishes))
 
 
 @contextmanager

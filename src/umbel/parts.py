@@ -131,4 +131,5 @@ def _place(config: Config, model: Loaded, world: World, stack: ExitStack) -> Rep
     from umbel.distributed.shards import Shards  # FSDP takes a second to import
 
     is_users = not isinstance(config.model.path, str)
-    return Shards(world, model.network, model.policy, choose_device(world.device), is_users, stack)
+    decodes, device = not config.offline and not config.uses_vllm, choose_device(world.device)
+    return Shards(world, model.network, model.policy, device, is_users, decodes, stack)

@@ -22,7 +22,9 @@ from umbel.folder import (
     read_settings,
 )
 from umbel.logs import lines_of_step, read_lines
+from umbel.prompting import read_prompting
 from umbel.training.checkpoints import STATE, Checkpoint, Checkpoints, read_checkpoint
+from umbel.working_folder import anchored
 
 _SOURCE_KEYS = "train", "eval", "eval_share", "transform", "workers"
 
@@ -41,6 +43,12 @@ class Target:
             return self.checkpoint.step if self.checkpoint else 0
         logged = (line["step"] for line in read_lines(self.run / METRICS))
         return read_about(self.run).get("final_step") or max(logged, default=0)
+
+    def trained_with(self) -> dict[str, Any]:
+        """The config that these weights, which are a run's or a checkpoint's, were trained with."""
+        path = self.checkpoint.path if self.checkpoint else self.run
+        assert path is not None
+        return stored_settings(path, self.run)
 
     def for_answering(self, overrides: Sequence[str] = ()) -> Config:
         """Its data and rewards need not exist any more."""
@@ -103,11 +111,17 @@ def open_target(
     )
 
 
+def stored_settings(path: Path, run: Path | None) -> dict[str, Any]:
+    """The config of a run or of its checkpoint, with paths that hold in this working directory."""
+    settings = read_settings(path)
+    return anchored(settings, run, read_about(run).get("started_in")) if run else settings
+
+
 def _settings_of(name: str, path: Path) -> dict[str, Any]:
     if path.is_file():
         return read_config_file(path)
     if not (path / ADAPTER_CONFIG).exists():
-        return {"model": name}
+        return {"model": name} | read_prompting(name)
     try:
         base = json.loads((path / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path")
     except ValueError as error:
@@ -116,7 +130,7 @@ def _settings_of(name: str, path: Path) -> dict[str, Any]:
         ) from None
     own_tokenizer = {"tokenizer": name} if (path / "tokenizer_config.json").exists() else {}
     model = {"path": base or f"{OBJECT_PREFIX}a model>"} | own_tokenizer
-    return {"model": model, "lora": {"start_from": name}}
+    return {"model": model, "lora": {"start_from": name}} | read_prompting(name)
 
 
 def _of_run(run: Path, which: str | None, note: Callable[[str], None]) -> Target:
@@ -125,7 +139,7 @@ def _of_run(run: Path, which: str | None, note: Callable[[str], None]) -> Target
     is_newest = about.get("status") in ("finished", "stopped") or not checkpoints.paths()
     is_last = about.get("final_step") == about.get("steps")
     if (which is None or (which == "last" and is_last)) and is_newest and (run / FINAL).is_dir():
-        settings = _with_final(read_settings(run), run / FINAL, weights=True)
+        settings = _with_final(stored_settings(run, run), run / FINAL, weights=True)
         return Target(settings, datetime.fromisoformat(about["started"]), None, run)
     checkpoint = _chosen(run, checkpoints, which or "last", note)
     note(f"Using the weights of step {checkpoint.step}, in {checkpoint.path}")
@@ -162,7 +176,7 @@ def _chosen(
 
 def _of_checkpoint(checkpoint: Checkpoint, run: Path | None) -> Target:
     checkpoint.verify()
-    settings = read_settings(checkpoint.path)
+    settings = stored_settings(checkpoint.path, run)
     settings.pop("lora", None)  # the checkpoint has the adapter's own settings
     has_adapter = (checkpoint.path / ADAPTER_CONFIG).exists()
     if run and (run / FINAL).is_dir():  # it outlives the model that the run began with

@@ -59,6 +59,9 @@ class Replicas:
 
     def for_training(self) -> None: ...
 
+    def for_listeners(self) -> None:
+        """The same as `for_sampling`, where that costs nothing more. All processes call it."""
+
     @contextmanager
     def for_saving(self, masters: Mapping[Tensor, Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
         """Within this the first process can save `network`. Gives what to store for a tensor of

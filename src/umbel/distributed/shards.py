@@ -32,9 +32,11 @@ class Shards(Replicas):
         policy: Policy,
         device: torch.device,
         is_users: bool,
+        decodes: bool,
         stack: ExitStack,
     ) -> None:
-        """A model that `is_users` is never emptied, so that it can be handed back."""
+        """A model that `is_users` is never emptied, so that it can be handed back. One that
+        `decodes` is filled after every update anyway."""
         if getattr(network.model, "is_quantized", False):
             raise InputError('model: quantized weights cannot be sharded. Use "data_parallel".')
         self.world, self.network, self._is_users = world, network, is_users
@@ -43,9 +45,7 @@ class Shards(Replicas):
             distributed.broadcast(held := parameter.data.to(device), 0)
             parameter.data.copy_(held)
         twin = _twin(network)
-        stack.enter_context(twin.computing())
         self.policy = Policy(twin.model, policy.plan, policy.temperature)
-        stack.enter_context(self.policy.computing())
         # A tree's and a mask's dtypes are not FSDP's to change.
         precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         mesh = init_device_mesh(device.type, (world.size,))
@@ -57,7 +57,8 @@ class Shards(Replicas):
         self.trained = twin.trained()
         self._sharded: dict[str, Any] = dict(twin.model.named_parameters())
         self._shell = dict(network.model.named_parameters())
-        self._is_filled = True
+        self._is_filled, self._is_often_filled = True, is_users or decodes
+        self._guards = stack.enter_context(ExitStack())
         self.for_training()
 
     def master(self, parameter: Any) -> Tensor:
@@ -102,11 +103,25 @@ class Shards(Replicas):
             whole = self._sharded[name].to(parameter.dtype).full_tensor()
             parameter.data = whole.to(parameter.device)
         self._is_filled = True
+        self._guards.close()
+
+    def for_listeners(self) -> None:
+        if self._is_often_filled:
+            self.for_sampling()
 
     def for_training(self) -> None:
         for parameter in self._shell.values() if not self._is_users else ():
             parameter.data = parameter.data.new_empty(0)
         self._is_filled = False
+        self._guard()
+
+    def _guard(self) -> None:
+        """Empty or stale weights must not be run or saved."""
+        self._guards.close()
+        for module in self.network.model.modules() if not self._is_filled else ():
+            if next(module.parameters(recurse=False), None) is not None:
+                self._guards.enter_context(module.register_forward_pre_hook(_refuse))
+                self._guards.enter_context(module.register_state_dict_pre_hook(_refuse))
 
     @contextmanager
     def for_saving(self, masters: Mapping[Tensor, Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -119,7 +134,19 @@ class Shards(Replicas):
                     shard = self._sharded[name]
                     whole = (shard if masters else shard.to(parameter.dtype)).full_tensor()
                     held[parameter] = whole.cpu() if self.world.is_main else parameter
-        yield lambda tensor: held.get(tensor, tensor)
+        self._guards.close()
+        try:
+            yield lambda tensor: held.get(tensor, tensor)
+        finally:
+            self._guard()
+
+
+def _refuse(*_: Any) -> None:
+    raise InputError(
+        'distributed.strategy: under "fsdp" the model\'s weights are in shards just now, so a '
+        "listener, callback or reward cannot run or save it. Ask for a checkpoint instead, or use "
+        '"data_parallel".'
+    )
 
 
 def _twin(network: Network) -> Network:

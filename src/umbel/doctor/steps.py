@@ -67,10 +67,7 @@ class Steps:
         start = time.perf_counter()
         while not found[0] or time.perf_counter() - start < _SECONDS_A_PLAN * len(plans):
             for policy, own in zip(policies, found, strict=True):
-                with (
-                    policy.computing(),
-                    memory_kept() if policy.plan.keep_memory else nullcontext(),
-                ):
+                with memory_kept() if policy.plan.keep_memory else nullcontext():
                     own.append(self._step(policy))
         return [
             Measured(

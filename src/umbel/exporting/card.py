@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from umbel.config.table import OBJECT_PREFIX
-from umbel.folder import METRICS, read_settings
+from umbel.folder import METRICS
 from umbel.logs import read_lines
 from umbel.monitoring.verdict import verdict
 from umbel.rewards.loading import short_name
@@ -20,12 +20,12 @@ _USE = """\
 from transformers import pipeline
 
 generate = pipeline("text-generation", model={name})
-print(generate({asked}, max_new_tokens={max_tokens}))"""
+print(generate({asked}, {options}))"""
 
 
 def model_card(target: Target, kind: str, name: str, has_chat_template: bool) -> str:
     """It names no folder of the machine that trained: the card may be published."""
-    settings = read_settings(target.checkpoint.path if target.checkpoint else target.run or Path())
+    settings = target.trained_with()
     base = settings["model"]["path"].removeprefix(OBJECT_PREFIX).removesuffix(">")
     on_hub = bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", base)) and not Path(base).exists()
     header = {
@@ -71,9 +71,13 @@ def _prompting(settings: dict[str, Any], name: str, has_chat_template: bool) -> 
         or not has_chat_template
     ):
         asked = "\n\n".join(turn["content"] for turn in turns)
-    use = _USE.format(
-        name=repr(name), asked=repr(asked), max_tokens=settings["sampling"]["max_tokens"]
-    )
+    options = f"max_new_tokens={settings['sampling']['max_tokens']}"
+    if arguments and isinstance(asked, list):
+        options += f", tokenizer_encode_kwargs={arguments!r}"
+    if stop := settings["sampling"].get("stop"):
+        parts += ["An answer ends with any of these strings:", _block(json.dumps(stop))]
+        options += f", stop_strings={stop!r}, tokenizer=generate.tokenizer"
+    use = _USE.format(name=repr(name), asked=repr(asked), options=options)
     return [*parts, _block(use, "python")]
 
 

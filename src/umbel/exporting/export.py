@@ -1,5 +1,6 @@
 """Write the weights and the tokenizer, merged if asked, and push them to the Hub."""
 
+import json
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,10 +13,19 @@ from umbel.errors import InputError, TrainingError
 from umbel.exporting.card import MARK, model_card
 from umbel.folder import ADAPTER_CONFIG, FINAL
 from umbel.loaded import adapter_for, network_for, tokenizer_for
+from umbel.model.loading import end_of_turn_ids, load_named_tokenizer
 from umbel.model.network import Network
+from umbel.prompting import GENERATION_CONFIG, with_prompting
 from umbel.storage import whole_folder
 from umbel.targets import Target
 from umbel.training.saving import save_network
+
+# Left in a repository, an earlier model's would be loaded in place of the new files, or over them.
+_REPLACED = [
+    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", ADAPTER_CONFIG),
+    *("config.json", GENERATION_CONFIG, "chat_template.*", "additional_chat_templates/*"),
+    *("tokenizer.*", "added_tokens.json", "special_tokens_map.json"),
+]
 
 
 def export(
@@ -39,6 +49,7 @@ def export(
             _convert(target, folder, merge, dtype, overrides, note)
         else:
             shutil.copytree(weights, folder, dirs_exist_ok=True)
+        _record_prompting(target, folder, note)
         card = model_card(target, kind, output.name, any(folder.glob("*chat_template*")))
         (folder / "README.md").write_text(card, encoding="utf-8", errors="backslashreplace")
     return kind
@@ -63,7 +74,10 @@ def push(folder: Path, repository: str, public: bool, kept: Path) -> str:
     try:
         address = api.create_repo(repository, private=not public, exist_ok=True)
         api.upload_folder(
-            repo_id=address.repo_id, folder_path=folder, commit_message="umbel export"
+            repo_id=address.repo_id,
+            folder_path=folder,
+            commit_message="umbel export",
+            delete_patterns=_REPLACED,
         )
     except Exception as error:  # the Hub's client, and the network's
         why = next(iter(str(error).strip().splitlines()), type(error).__name__)
@@ -72,6 +86,19 @@ def push(folder: Path, repository: str, public: bool, kept: Path) -> str:
             f"login (`hf auth login`). The model is whole in {kept}."
         ) from None
     return str(address)
+
+
+def _record_prompting(target: Target, folder: Path, note: Callable[[str], None]) -> None:
+    settings, file = target.trained_with(), folder / GENERATION_CONFIG
+    generation = with_prompting(json.loads(file.read_bytes()) if file.exists() else {}, settings)
+    if settings["sampling"].get("end_of_turn"):
+        tokenizer = load_named_tokenizer(str(folder), "model.tokenizer")
+        declared = generation.get("eos_token_id") or []
+        ends = {*([declared] if isinstance(declared, int) else declared), tokenizer.eos_token_id}
+        generation["eos_token_id"] = sorted((ends | end_of_turn_ids(tokenizer)) - {None})
+    file.write_text(json.dumps(generation, indent=2) + "\n", encoding="utf-8")
+    if generation.get("stop_strings"):
+        note("It has stop strings, for which transformers' generate needs tokenizer=.")
 
 
 def _convert(

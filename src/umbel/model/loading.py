@@ -99,7 +99,7 @@ def require_same_vocabulary(architecture: Any, tokenizer: Any) -> None:
 
 def end_token_ids(model: Any, tokenizer: Any, end_of_turn: bool = False) -> frozenset[int]:
     """Every token that the tokenizer, the model or its generation config declares as an end."""
-    ids = _end_of_turn(tokenizer) if end_of_turn and tokenizer.chat_template else set()
+    ids = end_of_turn_ids(tokenizer) if end_of_turn else set()
     for holder in (tokenizer, model.config.get_text_config(), model.generation_config):
         declared = getattr(holder, "eos_token_id", None)
         ids.update([declared] if isinstance(declared, int) else declared or [])
@@ -129,7 +129,9 @@ def explained_loading(key: str, name: str) -> Iterator[None]:
         raise InputError(f"{key}: {_why_not(name, error)}") from error
 
 
-def _end_of_turn(tokenizer: Any) -> set[int]:
+def end_of_turn_ids(tokenizer: Any) -> set[int]:
+    if not tokenizer.chat_template:
+        return set()
     answer = "An answer."
     turns = [{"role": "user", "content": "A question."}, {"role": "assistant", "content": answer}]
     closing = tokenizer.apply_chat_template(turns, tokenize=False).rpartition(answer)[2].strip()

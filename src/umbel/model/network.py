@@ -47,8 +47,16 @@ class Network:
             if parameter.requires_grad
         }
 
+    def trained_beside_the_adapter(self) -> list[str]:
+        """The names, in the `PeftModel`, of the base's parameters that the user has unfrozen."""
+        return [
+            name
+            for name, each in (self.adapted.named_parameters() if self.adapted else ())
+            if each.requires_grad and not self.adapted.peft_config.keys() & name.split(".")
+        ]
+
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """Within this the model is one function, for the sampler and the trainer alike."""
+        """Within this the model has no dropout, and its quantized layers keep their gradient."""
         with evaluating(self.model), exact_quantized_layers(self.model):
             yield

@@ -4,23 +4,17 @@ A module counts as one by what it computes, whatever its class is called.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from umbel.model.forwards import forwards_replaced
 from umbel.model.plan import ExecutionPlan
 from umbel.model.tape import one_call
 from umbel.native import norms
 from umbel.native.library import Library
 
 _by_kernel = one_call(norms.normalized)
-
-
-def fused_norms(model: Any, plan: ExecutionPlan) -> AbstractContextManager[None]:
-    return forwards_replaced(fused_forwards(model, plan))
 
 
 def fused_forwards(model: Any, plan: ExecutionPlan) -> dict[nn.Module, Callable[..., Tensor]]:

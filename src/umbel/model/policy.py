@@ -1,7 +1,7 @@
 """The model as a function from a pack to log-probs, computed as an execution plan says.
 
 Fast paths replace modules' `forward` for a while, each around those before it: `computing` for a
-whole run, then either `decoding` for a round of sampling or `forward` for a pack.
+round of sampling or an update, then either `decoding` or, for a pack, `forward`.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,13 +15,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from umbel.model.attention import Layout, attention_configs, umbel_attention
-from umbel.model.forwards import forwards_replaced
+from umbel.model.forwards import evaluating, forwards_replaced
 from umbel.model.head import Head
 from umbel.model.limits import Limit, length_limit
 from umbel.model.lora_products import fused_loras
-from umbel.model.norms import fused_norms
+from umbel.model.norms import fused_forwards
 from umbel.model.packing import Member, Pack, padded_packs, tree_packs
 from umbel.model.plan import ExecutionPlan
+from umbel.model.quantizing import exact_quantized_layers
 from umbel.model.recording import Recording
 from umbel.model.repacking import repacked_linears
 from umbel.model.replay import Replay
@@ -41,6 +42,7 @@ class Policy(nn.Module):
         self.limit: Limit = length_limit(model.config)
         self.layers = decoder_layers(model)
         self._configs = attention_configs(model)
+        self._norms = fused_forwards(model, plan) if plan.fused_norms else {}
         needs_wiring = plan.repacked_weights or plan.activation_reuse
         self.wiring = find_wiring(model, self.layers) if needs_wiring else Wiring({}, {}, [])
         self.recording: Recording | None = None  # of the sampler's passes
@@ -49,12 +51,14 @@ class Policy(nn.Module):
 
     @contextmanager
     def computing(self) -> Iterator[None]:
-        """Around every use of it. Outside this, the model's forward pass is its own."""
-        with ExitStack() as stack:
-            if self.plan.fused_lora:
-                stack.enter_context(fused_loras(self.model))
-            if self.plan.fused_norms:
-                stack.enter_context(fused_norms(self.model, self.plan))
+        """Around every use of it, the backward pass included. Outside this, where rewards and
+        listeners run, the model is a stock one, and they may leave it in training mode."""
+        with (
+            evaluating(self.model),
+            exact_quantized_layers(self.model),
+            fused_loras(self.model) if self.plan.fused_lora else nullcontext(),
+            forwards_replaced(self._norms),
+        ):
             yield
 
     @contextmanager
@@ -82,8 +86,9 @@ class Policy(nn.Module):
         found: dict[Member, Tensor] = {}
         usual, self.temperature = self.temperature, temperature
         try:
-            for pack in self.packs(members, _SMALL_PACK_TOKENS):
-                found |= zip(pack.members, pack.split(self(pack)), strict=True)
+            with self.computing():
+                for pack in self.packs(members, _SMALL_PACK_TOKENS):
+                    found |= zip(pack.members, pack.split(self(pack)), strict=True)
         finally:
             self.temperature = usual
         return [found[member] for member in members]

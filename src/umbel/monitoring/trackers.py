@@ -3,12 +3,13 @@
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from umbel.config.differences import flattened, shown
+from umbel.errors import first_line
 from umbel.folder import TENSORBOARD
 
 
@@ -32,6 +33,21 @@ class Tracker(Protocol):
     def log_table(self, step: int, name: str, table: Table) -> None: ...
 
     def close(self, status: str) -> None: ...
+
+
+def log_in(trackers: Collection[str], warn: Callable[[str], None]) -> None:
+    """Now, while the terminal is free. Later wandb would ask for its key from another thread."""
+    if "wandb" not in trackers:
+        return
+    try:
+        wandb = import_module("wandb")
+        if wandb.setup().settings.mode in ("online", "shared", "run"):
+            wandb.login(verify=False)
+    except Exception as error:  # without a terminal, or a key that is none
+        warn(
+            f"wandb is not logged in ({first_line(error)}), so it gets nothing of this run. Run "
+            "`wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
+        )
 
 
 class WeightsAndBiases:
@@ -109,8 +125,10 @@ class MLflow:
 
     def log_table(self, step: int, name: str, table: Table) -> None:
         data = {column: [row[n] for row in table.rows] for n, column in enumerate(table.columns)}
-        # A file per step: adding to one table downloads and uploads all of it.
-        self._client.log_table(self._id, data, f"{name}/step-{step}.json")
+        # Adding to a file uploads all of it again, but MLflow lists a run's files in one tag, which
+        # has room for about 140. So there are four files for each doubling of the steps.
+        first = step - step % 2 ** max(0, step.bit_length() - 3)
+        self._client.log_table(self._id, data, f"{name}/step-{first}.json")
 
     def close(self, status: str) -> None:
         names = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}

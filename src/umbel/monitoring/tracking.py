@@ -27,6 +27,9 @@ class Tracking(Listener):
         self._calls: Queue[tuple[str, tuple[Any, ...]]] = Queue(_MOST_WAITING)
         self._thread: Thread | None = None
         self._warned = False
+        self._settings = tomllib.loads(config_as_toml(config))
+        if config.logging.folder:
+            self._settings["logging"]["folder"] = str(folder.started_in / config.logging.folder)
 
     def on_start(self, control: Control) -> None:
         self._control = control
@@ -81,8 +84,7 @@ class Tracking(Listener):
                 self._complain(f"{type(error).__name__}: {error}")
 
     def _opening(self) -> Opening:
-        logging, path = self._config.logging, self._folder.path.absolute()
-        settings = tomllib.loads(config_as_toml(self._config))
+        logging, path, settings = self._config.logging, self._folder.path, self._settings
         name, run_id = logging.name or path.name, self._folder.id
         return Opening(path, logging.project, name, run_id, self._control.first_step, settings)
 

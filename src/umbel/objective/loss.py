@@ -45,7 +45,10 @@ def policy_loss(tokens: Tokens, objective: ObjectiveConfig) -> tuple[Tensor, dic
             token_loss = token_loss * weight
     if tokens.reference_logprobs is not None:
         logged["kl"] = _kl(tokens, tokens.reference_logprobs, objective.weight_kl)
-        token_loss = token_loss + objective.beta * logged["kl"]
+        # Through a product of ratios, every token's term has the gradient of the whole completion.
+        is_summed = objective.ratio == "product" and objective.surrogate in ("clipped", "sapo")
+        count = tokens.completion_sums(tokens.trained_mask.float()) if is_summed else 1
+        token_loss = token_loss + objective.beta * logged["kl"] * count
     sums = {name: (values.detach() * tokens.trained_mask).sum() for name, values in logged.items()}
     return (token_loss * tokens.weights * tokens.trained_mask).sum(), sums
 

@@ -34,12 +34,14 @@ def choose_plan(model: Any, tokenizer: Any, wishes: Wishes) -> ExecutionPlan:
     plan, heads = candidates(model, wishes)
     device = wishes.device or model.device
     kernels: dict[str, Callable[[], None]] = {
-        "flash_attention": lambda: kernel_trials.try_flash_attention(device, heads),
+        "flash_attention": lambda: kernel_trials.try_attention(device, heads, "flash_attention"),
         "flash_decoding": lambda: kernel_trials.try_flash_decoding(device, heads),
         "fused_optimizer": lambda: kernel_trials.try_fused_optimizer(device),
     }
     if device.type != "cpu":
         kernels["fused_norms"] = lambda: kernel_trials.try_fused_norm(device, model.dtype)
+    elif model.dtype.itemsize == 2:  # a trial of the whole model must allow for much rounding
+        kernels["c_kernels"] = lambda: kernel_trials.try_attention(device, heads, "c_kernels")
     for path, trial in kernels.items():
         if getattr(plan, path) and (why := failure_of(trial)):
             plan = plan.without(Omission(path, "failed", why))

@@ -18,15 +18,16 @@ _PAGE_TOKENS, _PAGE_LENGTHS = 256, (256, 0, 1, 131)
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.02}
 
 
-def try_flash_attention(device: torch.device, kinds: Collection[Heads]) -> None:
+def try_attention(device: torch.device, kinds: Collection[Heads], path: str) -> None:
+    """Tree attention, with the kernels of that path."""
     until = torch.tensor([last for start, end, last in _SEGMENTS for _ in range(start, end)])
     tokens = torch.arange(len(until))
     visible = (tokens <= tokens[:, None]) & (tokens[:, None] < until)
-    for queries, keys, width, _, dtype in kinds:
-        sizes = queries, queries, keys, keys
-        grad, *inputs = _random([(1, heads, len(tokens), width) for heads in sizes], dtype)
-        tree = Tree([Segment(*each) for each in _SEGMENTS], ExecutionPlan(flash_attention=True))
-        there = [each.to(device).requires_grad_() for each in inputs]
+    for queries, keys, width, value_width, dtype in kinds:
+        sizes = (queries, value_width), (queries, width), (keys, width), (keys, value_width)
+        grad, *inputs = _random([(1, heads, len(tokens), each) for heads, each in sizes], dtype)
+        tree = Tree([Segment(*each) for each in _SEGMENTS], ExecutionPlan().switched(True, path))
+        there = [each.to(device, copy=True).requires_grad_() for each in inputs]
         exact = [each.float().requires_grad_() for each in inputs]
         with torch.enable_grad():
             found, expected = (

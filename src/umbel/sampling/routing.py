@@ -60,7 +60,8 @@ class LocalEngine:
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
         while True:
             try:
-                return self._engine().sample(requests, settings)
+                with self._policy.computing():
+                    return self._engine().sample(requests, settings)
             except CaptureError as error:
                 self._eager = True
                 self._warn(f"Going on without CUDA graphs, as {error}.")

@@ -80,7 +80,7 @@ class Gradient:
         for pack in self._weights.in_step(packs):
             if not pack.replays:
                 self.sizing.forget_recording()  # its memory serves the packs that are left
-            with torch.enable_grad():
+            with torch.enable_grad(), self._policy.computing():
                 if not pack.members:  # it only keeps step with the other processes
                     (0 * self._policy(pack).sum()).backward()
                     continue
@@ -150,8 +150,9 @@ class Gradient:
     @torch.no_grad()
     def _unrecorded(self, packs: Sequence[Pack]) -> Logprobs:
         found: Logprobs = {}
-        for pack in self._weights.in_step(packs):
-            found |= _by_place(pack, self._policy(pack))
+        with self._policy.computing():
+            for pack in self._weights.in_step(packs):
+                found |= _by_place(pack, self._policy(pack))
         return found
 
 

@@ -23,7 +23,10 @@ _LESS_STATE = 'Set lora = true, or optimizer.name = "adamw_8bit", or shard it wi
 class Optimizer:
     def __init__(self, weights: Replicas, config: OptimizerConfig, total_updates: int) -> None:
         if not weights.trained:
-            raise InputError("model: all of its parameters are frozen. Call requires_grad_(True).")
+            fix = "Call requires_grad_(True)."
+            if weights.network.adapted:
+                fix = "Load its adapter with PeftModel.from_pretrained(..., is_trainable=True)."
+            raise InputError(f"model: all of its parameters are frozen. {fix}")
         if weights.sharded and (config.name == "adafactor" or config.name.endswith("8bit")):
             raise InputError(f"optimizer.name: {config.name}'s state cannot be sharded. Use adamw.")
         self.updates = 0

@@ -1,14 +1,17 @@
 """Write a trained model or adapter so that stock transformers or PEFT loads it."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load, save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
 from umbel.model.loading import no_progress_bars
 from umbel.model.network import Network
+from umbel.prompting import GENERATION_CONFIG, without_prompting
 
 
 def save_network(
@@ -47,6 +50,10 @@ def _save_adapter(network: Network, state: dict[str, Tensor], folder: Path) -> N
         for file in (folder / name).iterdir():
             file.rename(folder / file.name)
         (folder / name).rmdir()
+    if unfrozen := network.trained_beside_the_adapter():  # PEFT loads these, but saves none
+        file = folder / "adapter_model.safetensors"
+        tensors = load(file.read_bytes()) | {each: state[each].clone() for each in unfrozen}
+        save_file(tensors, file, {"format": "pt"})
 
 
 def _save_model(network: Network, state: dict[str, Tensor], folder: Path) -> None:
@@ -57,4 +64,5 @@ def _save_model(network: Network, state: dict[str, Tensor], folder: Path) -> Non
         model.save_pretrained(folder, state_dict=state)
     finally:
         model.generation_config = generation_config
-    generation_config.to_json_file(folder / "generation_config.json")
+    written = without_prompting(json.loads(generation_config.to_json_string()))
+    (folder / GENERATION_CONFIG).write_text(json.dumps(written, indent=2) + "\n", encoding="utf-8")

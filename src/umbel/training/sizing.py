@@ -85,12 +85,19 @@ class Sizing:
             "usual_tokens": self._usual_tokens,
             "most_tokens": self._most_tokens,
             "checkpointing": self._always_checkpointing,
+            "asked": self._asked(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["device"] == self._weights.device.type:
-            self._usual_tokens, self._most_tokens = state["usual_tokens"], state["most_tokens"]
-            self._always_checkpointing = state["checkpointing"]
+            self._usual_tokens = state["usual_tokens"]
+            # What running out of memory has taught holds until the user asks for something else.
+            if state.get("asked", [None, "auto"]) == self._asked():
+                self._most_tokens = state["most_tokens"]
+                self._always_checkpointing = state["checkpointing"]
+
+    def _asked(self) -> list[Any]:
+        return [self._config.pack_tokens, self._config.gradient_checkpointing]
 
     def _token_bytes(self) -> int:
         # A layer keeps about 10 vectors of the hidden size and 4 of the MLP's, 3 to 5 times wider.

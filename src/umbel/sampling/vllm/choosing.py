@@ -10,6 +10,7 @@ from umbel.distributed.world import World
 from umbel.errors import InputError
 from umbel.importing import require_extra
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
+from umbel.model.network import Network
 from umbel.sampling.vllm.backend import SUPPORTED, Backend
 from umbel.sampling.vllm.local import Local
 from umbel.sampling.vllm.server import Server, lora_rank
@@ -41,6 +42,13 @@ def check_settings(config: Config, adapter: Any) -> None:
         raise InputError(
             f"lora.{refused[0]}: vLLM cannot sample through such an adapter. "
             'Remove it, or use sampling.engine = "builtin".'
+        )
+    if config.model.has_adapter and (
+        more := Network(config.model.path).trained_beside_the_adapter()
+    ):
+        raise InputError(
+            f"model: {more[0]} trains beside the adapter, and vLLM gets only the adapter. "
+            'Freeze it, or use sampling.engine = "builtin".'
         )
     if adapter and config.vllm.dtype == "float32" and choose_device(config.device).type == "cuda":
         raise InputError('vllm.dtype: on a GPU its LoRA kernels refuse float32. Set it to "auto".')
