@@ -17,6 +17,7 @@ import pytest
 
 from umbel import InputError
 from umbel.config.data import DataConfig
+from umbel.config.files import read_config_file
 from umbel.data import json_files
 from umbel.data.limits import ROW_CHARACTERS
 from umbel.data.splits import load_splits
@@ -137,7 +138,7 @@ def test_a_code_page_is_never_assumed_in_silence_and_can_be_named(word, encoding
 
 
 def test_an_encoding_shows_however_far_down_and_however_short_the_text():
-    for word in ["é", "naïve", "3 × 4", "€", "£5", "déjà vu à l'été", "ÿ"]:  # noqa: RUF001
+    for word in ["é", "naïve", "3 × 4", "€", "£5", "déjà vu à l'été", "ÿ", "\x1b[1mé"]:  # noqa: RUF001
         for encoding in ("utf-8", "cp1252", "utf-16-le", "utf-32"):
             assert read(write("a.txt", word + " in one\n", encoding), prompt=None) == [
                 {"prompt": word + " in one"}
@@ -239,6 +240,14 @@ def test_every_layout_that_pandas_writes_gives_its_rows(orient, index):
     assert [{key: row[key] for key in ("question", "answer")} for row in rows] == numbered(3)
 
 
+def test_labelled_columns_may_have_gaps_and_other_keys_beside_them():
+    table = {"version": 2, "question": {"0": "a", "1": "b"}, "answer": {"1": 7}}
+    assert read(write_rows("a.json", [table])) == [
+        {"question": "a", "version": 2},
+        {"question": "b", "answer": 7, "version": 2},
+    ]
+
+
 def test_a_file_of_one_row_stays_one_row():
     turns = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
     for row in ({"question": "q", "answer": {"0": 1}}, {"conversations": turns, "answer": "a"}):
@@ -267,7 +276,14 @@ def write_book(name, **sheets):
 
 
 def test_a_sheet_gives_the_text_that_its_csv_would():
-    cells = {"007": "007", "7": 7, "0.3": 0.1 + 0.2, "TRUE": True, "12345678901": 12345678901}
+    cells = {
+        "007": "007",
+        "7": 7,
+        "0.3": 0.1 + 0.2,
+        "TRUE": True,
+        "0.00001": 1e-5,
+        "12345678901": 12345678901,
+    }
     table = [[None, "Question", "answer"], *([None, "q", cell] for cell in cells.values())]
     name = write_book("d/a.xlsx", Notes=[["Read me"]], Sums=[["Bank"], [], *table])
     write("d/~$a.xlsx", "Excel's lock")
@@ -306,6 +322,12 @@ def test_a_row_that_looks_like_a_total_is_named(lines, warned):
     assert [note.startswith("a.csv, line 5: ") for note in notes] == [True] * warned
 
 
+@pytest.mark.parametrize(("value", "name"), [('\xa0"m"', "NO-BREAK SPACE"), ("“m”", "QUOTATION")])
+def test_a_character_pasted_into_a_config_is_named(value, name):
+    with pytest.raises(InputError, match=f"line 2.*{name}"):
+        read_config_file(Path(write("a.toml", f"steps = 1\nmodel = {value}\n")))
+
+
 def test_no_room_for_the_temporary_copy_names_tmpdir():
     small, large = write_rows("a.jsonl", numbered(50)), write_rows("b.jsonl", numbered(5000))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -324,6 +346,7 @@ def test_no_room_for_the_temporary_copy_names_tmpdir():
     "row",
     [
         {"path": "src/main.py", "prompt": "Fix it"},
+        {"path": "notes.txt", "prompt": "Write it"},
         {"path": [1, 2, 3], "prompt": "Walk"},
         {"path": "sales.csv", "question": "Sum it", "answer": 3},
         {"path": "a/b", "prompt": r"Put it in \boxed{x}", "name": "one"},

@@ -14,6 +14,7 @@ from umbel.terminal import Voice
 
 # Bytes cannot tell one code page from another, so only the commonest is ever assumed.
 _ASSUMED = [f"utf-{form}" for form in ("8", "8-sig", "16", "16-le", "16-be", "32")] + ["cp1252"]
+_CONTROLS_AS_SPACES = bytes.maketrans(bytes(range(1, 32)), b" " * 31)  # or it may pass as binary
 
 
 @cache
@@ -81,7 +82,8 @@ def _sample(path: Path) -> tuple[int, bytes]:
             return 1, head
         raw.seek(0)
         lines = enumerate(iter(partial(raw.readline, 2**25), b""), 1)
-        return next((each for each in lines if not each[1].isascii()), (1, b""))
+        number, line = next((each for each in lines if not each[1].isascii()), (1, b""))
+    return number, line.translate(_CONTROLS_AS_SPACES)
 
 
 def _first_unreadable(path: Path, encoding: str) -> int:

@@ -250,7 +250,8 @@ def _is_source(table: Mapping[str, Any]) -> bool:
     if is_template and (may_be_data or not unknown):
         return True
     are_slips = all(get_close_matches(str(key), known, cutoff=0.8) for key in unknown)
-    return are_slips and (names_data or (may_be_data and "prompt" not in table))
+    is_there = names_data and (not isinstance(path, Path) or _exists(str(path)))
+    return are_slips and (is_there if "prompt" in table else may_be_data)
 
 
 def _exists(name: str) -> bool:

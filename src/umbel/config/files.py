@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path}: not valid TOML: {error}. Correct that line. Text needs quotes, "
-            "and text with backslashes needs 'single quotes'."
+            f"and text with backslashes needs 'single quotes'.{_lookalike(text, str(error))}"
         ) from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
@@ -62,12 +63,23 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path}{line}: not valid YAML: {getattr(error, 'problem', error)}. Correct that line. "
             "Indent with spaces, and quote text that starts with a brace or holds a colon."
+            + " Some line holds a NO-BREAK SPACE, which is not a space here."
+            * ("\xa0" in text)
         ) from None
     except RecursionError:
         raise InputError(f"{path}: nested too deeply to be a config. Check the file.") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path}: expected keys and values, found {brief(settings)}. Add them.")
     return settings
+
+
+def _lookalike(text: str, error: str) -> str:
+    """Name the character at the error's place, if it only looks like a space, quote or dash."""
+    place = re.search(r"line (\d+), column (\d+)", error)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found.isascii() or found.isalpha():
+        return ""
+    return f" The character there is a {unicodedata.name(found, ascii(found))}: type it plainly."
 
 
 def config_as_toml(config: Table, defaults: bool = True) -> str:

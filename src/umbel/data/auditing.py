@@ -1,7 +1,7 @@
 """Check what the model would read: all of the user's words, and no gold answer unannounced."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from umbel.data.conversations import text_of
 from umbel.data.encoding import Encoder
@@ -49,17 +49,37 @@ class Audit:
         gold = gold_columns(rows.columns, source.reward_columns, self._scored_by)
         if found := leak(prompts, gold, source.wording.columns):
             self._warn(found)
-        for prompt in prompts if source.trains and "step" not in rows.columns else ():
-            if str(split := prompt.row.get("split")).lower() in HELD_OUT:
-                self._warn(
-                    f"{prompt.place}: its column 'split' says {split!r}, but it is in data.train. "
-                    "If it is to be held out, drop such rows with a data.transform."
-                )
-                break
+        doubts: dict[str, str] = {}
+        for prompt in prompts:
+            for doubt in self._doubts(prompt, source):
+                doubts.setdefault(doubt, prompt.place)
+        for doubt, place in doubts.items():
+            self._warn(f"{place}: {doubt}")
 
     def check(self, prompt: Prompt, source: Source) -> None:
         self._check_words(prompt)
         self._media.check(prompt, source.wording.columns)
+
+    def _doubts(self, prompt: Prompt, source: Source) -> Iterator[str]:
+        row = {name: v for name, v in prompt.row.items() if name not in self._media.ignored}
+        is_logged = "step" in row  # a run's own held-out groups are left out elsewhere
+        if source.trains and not is_logged and str(row.get("split")).lower() in HELD_OUT:
+            yield (
+                f"its column 'split' says {row['split']!r}, but it is in data.train. If it is to "
+                "be held out, drop such rows with a data.transform."
+            )
+        if isinstance(prompt.given, str):
+            opening = prompt.text.rpartition(prompt.given.strip() or prompt.given)[2].strip()
+            if len(opening) > 5 and prompt.given.rstrip().endswith(opening):
+                yield (
+                    "the prompt has been through a chat template already, and gets it again. To "
+                    'leave text as it is, set data.chat = "messages".'
+                )
+        elif isinstance(system := row.get("system"), str) and system.strip() not in prompt.text:
+            yield (
+                "the model does not read the column 'system'. Set data.system = \"{system}\", or "
+                'data.ignore_columns = ["system"].'
+            )
 
     def _check_words(self, prompt: Prompt) -> None:
         given = prompt.with_system
@@ -69,7 +89,8 @@ class Audit:
                 continue
             # A template may trim, escape or join the words, and act on a switch such as /think.
             words = re.findall(r"(?<![/\w])\w+", text) or text.split()
-            lost = [word for word in words if word not in prompt.text]
+            read = prompt.text.casefold()
+            lost = [word for word in words if word.casefold() not in read]
             if lost and role != "assistant" and len(lost) > len(words) / 2:
                 raise InputError(
                     f"{prompt.place}: the chat template leaves out the {role} message "

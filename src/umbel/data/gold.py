@@ -39,15 +39,14 @@ def leak(prompts: Sequence[Prompt], gold: Sequence[str], read: Mapping[str, str]
     for column in gold:
         golds = [_gold(prompt.row, column) for prompt in prompts]
         pairs = [(prompt, text) for prompt, text in zip(prompts, golds, strict=True) if text]
-        for name in {column, column.partition(".")[0]} & read.keys():
-            if _given_away(pairs, anywhere=True):
-                return (
-                    f"{read[name]} puts the column {name!r}, which holds the gold answer, into the "
-                    f"prompt. If the model should not read it, remove {{{name}}}, or write "
-                    f"{{{{{name}}}}} to keep the braces."
-                )
+        for name in {column, column.partition(".")[0]} & read.keys() if pairs else ():
+            return (
+                f"{read[name]} puts the column {name!r}, which holds the gold answer, into the "
+                f"prompt. If the model should not read it, remove {{{name}}}, or write "
+                f"{{{{{name}}}}} to keep the braces."
+            )
         called = (pair for pair in pairs if _is_called_the_answer(*pair))
-        if found := next(called, None) or _given_away(pairs, anywhere=False):
+        if found := next(called, None) or _in_one_spot(pairs):
             return (
                 f"{found[0].place}: the prompt holds its gold answer, {brief(found[1], 40)} from "
                 f"the column {column!r}. If the model should not read it, take it out."
@@ -55,13 +54,11 @@ def leak(prompts: Sequence[Prompt], gold: Sequence[str], read: Mapping[str, str]
     return None
 
 
-def _given_away(pairs: list[tuple[Prompt, str]], anywhere: bool) -> tuple[Prompt, str] | None:
-    if anywhere:  # it is a column's value: the template is enough
-        return next(iter(pairs), None)
+def _in_one_spot(pairs: list[tuple[Prompt, str]]) -> tuple[Prompt, str] | None:
     golds = {gold for _, gold in pairs}
     # Where nothing else tells prompts apart, as in "Say 7", the answer is the question.
     rests = {_said(prompt).replace(gold, "") for prompt, gold in pairs}
-    if len(pairs) < 3 or len(golds) < 2 or len(rests) <= len(pairs) / len(golds):
+    if len(pairs) < 3 or len(golds) < 2 or len(rests) < 2:
         return None
     spots: Counter[tuple[str, str]] = Counter()
     for number, (prompt, gold) in enumerate(pairs):

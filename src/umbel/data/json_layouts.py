@@ -14,16 +14,20 @@ def wrapped_rows(value: Any, wanted: Collection[str], choose: Choose) -> list[An
     """The rows in a file that is one object, or `None` if that object is itself the row."""
     if not isinstance(value, dict) or not value:
         return None
-    names = set(map(folded, wanted))
+    names, first = set(map(folded, wanted)), next(iter(value.values()))
     if value.keys() - {"index"} == {"columns", "data"} and _are(value["data"], list):
         return _zipped(value["columns"], value["data"])
     if value.keys() - {"index"} == {"name", "data"} and _are(value["data"], str):  # a Series
         return _zipped([value["name"] or "prompt"], [[cell] for cell in value["data"]])
-    if _are_labels(value):
-        return list(value.values())
-    if _are(list(value.values()), dict) and (rows := _labelled(value, names)):
+    if rows := _from_columns(value, names):
         return rows
-    lists = {name: v for name, v in value.items() if _are(v, object) and not as_messages(v)}
+    if _are(list(value.values()), dict) and not _has(value, names) and _has(first, names):
+        return list(value.values())  # {label: row}
+    if _are_labels(value) and not _has(value, names):
+        return list(value.values())
+    lists = {name: items for name, items in value.items() if _are(items, object)}
+    if any(map(as_messages, lists.values())):
+        return None
     tables = [name for name, items in lists.items() if _are(items, dict)]
     if not _has(value, names) and (len(tables) == 1 or (tables and all(map(split_in, tables)))):
         return [row for name in choose(tables) for row in value[name]]
@@ -40,13 +44,23 @@ def named_cells(value: Any, wanted: Collection[str]) -> Any:
     return {f"column_{number}": cell for number, cell in enumerate(value, 1)}
 
 
-def _labelled(value: dict[str, dict[str, Any]], names: set[str]) -> list[Any] | None:
-    """From `{column: {label: cell}}` or `{label: row}`."""
-    first = next(iter(value.values()))
-    is_square = all(inner.keys() == first.keys() for inner in value.values())
-    if is_square and (_are_labels(first) or (_has(value, names) and not _has(first, names))):
-        return [{column: cells[label] for column, cells in value.items()} for label in first]
-    return list(value.values()) if _has(first, names) and not _has(value, names) else None
+def _from_columns(value: dict[str, Any], names: set[str]) -> list[Any] | None:
+    """From `{column: {label: cell}}`. What stands beside the columns goes into every row."""
+    columns = {name: cells for name, cells in value.items() if isinstance(cells, dict)}
+    beside = {name: each for name, each in value.items() if name not in columns}
+    labels = dict.fromkeys(label for cells in columns.values() for label in cells)
+    is_named = _has(columns, names) and not _has(beside, names)
+    is_square = not beside and all(len(cells) == len(labels) for cells in columns.values())
+    if _are_labels(labels):
+        are_columns = is_named or not beside
+    else:
+        are_columns = is_named and is_square and not _has(labels, names)
+    if not are_columns:
+        return None
+    return [
+        {name: cells[label] for name, cells in columns.items() if label in cells} | beside
+        for label in labels
+    ]
 
 
 def _zipped(columns: Any, rows: list[Any]) -> list[Any] | None:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from umbel.data.conversations import parsed
 from umbel.errors import InputError
 from umbel.groups import Prompt, Row
@@ -25,11 +27,11 @@ class Media:
         architecture: Any,
         warn: Callable[[str], None],
     ) -> None:
-        self._ignored, self._reward_columns, self._warn = {*ignored}, reward_columns, warn
+        self.ignored, self._reward_columns, self._warn = {*ignored}, reward_columns, warn
         self._sees = any(getattr(architecture, f"{k}_config", None) for k in ("vision", "audio"))
 
     def suspects(self, columns: Iterable[str]) -> list[str]:
-        names = (str(column) for column in columns if column not in self._ignored)
+        names = (str(column) for column in columns if column not in self.ignored)
         return [name for name in names if _MEDIA.fullmatch(name) or _TOOLS.fullmatch(name)]
 
     def held_in(self, row: Row) -> bool:
@@ -38,7 +40,7 @@ class Media:
     def check(self, prompt: Prompt, read: Collection[str]) -> None:
         """`read` are the columns that the prompt is made of."""
         for column, value in prompt.row.items():
-            if column in self._ignored:
+            if column in self.ignored:
                 continue
             knowingly = f'To train without it, set data.ignore_columns = ["{column}"].'
             tools = _tool_names(value) if _TOOLS.fullmatch(str(column)) else []
@@ -57,7 +59,7 @@ class Media:
             )
             if kind == "content" or self._sees:
                 raise InputError(text)
-            self._ignored.add(column)  # a model of text could never have been meant to open it
+            self.ignored.add(column)  # a model of text could never have been meant to open it
             self._warn(text)
 
 
@@ -74,7 +76,7 @@ def _kind(value: Any, is_named_so: bool) -> str | None:
     if isinstance(value, str):
         is_base64 = re.fullmatch(r"[A-Za-z0-9+/]{80,}=*", value) and not value.isalnum()
         return "content" if is_base64 else "address" if _ADDRESS.fullmatch(value) else None
-    return "content" if isinstance(value, bytes) or getattr(value, "ndim", 0) else None
+    return "content" if isinstance(value, bytes) or np.ndim(value) else None
 
 
 def _tool_names(value: Any) -> list[str]:

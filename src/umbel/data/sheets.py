@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Callable, Collection, Iterator
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -88,7 +89,8 @@ def _records(cells: Cells, above: int = 0) -> Iterator[Record]:
 
 def _text(cell: Any) -> str:
     if isinstance(cell, float):
-        return f"{cell:.15g}"  # a sheet's precision: 7 is not 7.0, and 0.1 + 0.2 is 0.3
+        # To a sheet's precision: 7 is not 7.0, and 0.1 + 0.2 is 0.3.
+        return f"{Decimal(f'{cell:.15g}'):f}"
     return str(cell).upper() if isinstance(cell, bool) else str(cell)
 
 

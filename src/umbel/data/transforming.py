@@ -35,7 +35,9 @@ class Transform:
         named = [p.name for p in names[1:] if p.name == "tokenizer"] or [
             p.name for p in required[1:]
         ]
-        self._build = partial(_chunk_function, use, key, {name: tokenizer() for name in named})
+        keywords = {name: tokenizer() for name in named}
+        self._build = partial(_chunk_function, use, key, keywords)
+        self._here = _chunk_function(function, key, keywords)
         self._key, self._workers = key, workers
 
     def apply(self, rows: Rows) -> Rows:
@@ -44,7 +46,7 @@ class Transform:
             [(rows.place(index), rows[index]) for index in range(len(rows))[start : start + size]]
             for start in range(0, len(rows), size)
         )
-        done = self._in_workers(chunks) if self._workers else map(self._build(), chunks)
+        done = self._in_workers(chunks) if self._workers else map(self._here, chunks)
         return SpooledRows(_numbered(rows, chain.from_iterable(done)))
 
     def _in_workers(self, chunks: Iterator[Chunk]) -> Iterator[Results]:

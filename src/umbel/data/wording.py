@@ -35,17 +35,21 @@ class Wording:
         parts = [self._text] if self._text else [turn for _, turn in self._turns]
         self._templates = [*parts, *filter(None, [self._system])]
         self._asked = [column for part in parts for column in part.columns]
-        # The column that is the prompt by itself, and so may hold a conversation.
-        self._whole = parts[0].sole_column if len(parts) == 1 else None
+        # The columns that are the prompt or a turn by themselves, and so may hold a conversation.
+        self._whole = {part.sole_column for part in parts} - {None}
+        self._is_one_column = len(parts) < 2
         if not parts:
-            self._whole = next((c for c in ("prompt", *_CONVERSATIONS) if c in columns), "prompt")
-            self._asked = [self._whole]
-
-    @property
-    def columns(self) -> dict[str, str]:
-        """The columns that the model reads, each with the key that says so."""
-        named = {column: each.key for each in self._templates for column in each.columns}
-        return dict.fromkeys(self._asked, self._key) | named
+            self._asked = [next((c for c in ("prompt", *_CONVERSATIONS) if c in columns), "prompt")]
+            self._whole = {*self._asked}
+        # All that the model reads, each with the key that says so.
+        self.columns = dict.fromkeys(self._asked, self._key) | {
+            column: each.key for each in self._templates for column in each.columns
+        }
+        if isinstance(prompt, str) and prompt in columns:
+            raise InputError(
+                f"{self._key}: {prompt!r} is a column's name, but this key is a template, so every "
+                f'prompt would be that word. Write "{{{prompt}}}".'
+            )
 
     def check(self, rows: Rows, warn: Callable[[str], None] = lambda _text: None) -> None:
         """Raise if a row lacks a column that the prompt needs, or an early one makes no prompt."""
@@ -55,6 +59,10 @@ class Wording:
         for template in self._templates:
             for column in template.columns:
                 rows.require([column], template.key, "Add it, or remove the row.")
+        if not self.columns and len(rows) > 1:
+            warn(
+                f"{self._key} names no column, so every row has the same prompt. Add a {{column}}."
+            )
         said = set()
         for index in range(min(len(rows), ROWS_CHECKED)):
             row, place = rows[index], rows.place(index)
@@ -78,15 +86,26 @@ class Wording:
         return next((text_of(answer) for _, answer in turns if answer), None)
 
     def _prompt(self, row: Row, place: str) -> Any:
-        asked = {column: self._conversation(row, column) for column in self._asked}
-        if self._whole and (messages := asked[self._whole][0]):
-            return messages
-        for column, (messages, answer) in asked.items():
-            if messages and (answer or len(messages) == 1):  # a question, to go inside other text
+        spliced: dict[str | None, Messages] = {}
+        for column in self._asked:
+            messages, answer = self._conversation(row, column)
+            if not messages:
+                continue
+            is_asking = bool(answer) or messages[-1]["role"] != "assistant"
+            if column in self._whole and (self._is_one_column or is_asking):
+                spliced[column] = messages
+            elif answer or len(messages) == 1:  # a question, to go inside other text
                 question = content_text(messages[0].get("content")) if len(messages) == 1 else None
                 row = row | {column: messages if question is None else question}
         if self._turns:
-            return [{"role": role, "content": turn.fill(row, place)} for role, turn in self._turns]
+            return [
+                message
+                for role, turn in self._turns
+                for message in spliced.get(turn.sole_column)
+                or [{"role": role, "content": turn.fill(row, place)}]
+            ]
+        if spliced:
+            return spliced[self._asked[0]]
         return self._text.fill(row, place) if self._text else row[self._asked[0]]
 
     def _conversation(self, row: Row, column: str) -> tuple[Messages | None, Row | None]:
@@ -95,7 +114,7 @@ class Wording:
         if not messages or len(messages) < 2 or messages[-1]["role"] != "assistant":
             return messages, None
         is_answer = self._last_turn == "answer"
-        if self._last_turn == "auto" and column == self._whole:
+        if self._last_turn == "auto" and column in self._whole:
             as_in_trl = "prompt" in column.lower() and isinstance(given, list) and given == messages
             is_answer = not as_in_trl and not is_left_open(messages[-1])
         return (messages[:-1], messages[-1]) if is_answer else (messages, None)
@@ -115,6 +134,14 @@ class Wording:
                     f"{column!r} ends with an assistant turn, which the model reads. Set "
                     'data.last_turn to "answer" if it is the answer, or else to "prompt".'
                 )
+        for column in (name for name in self._asked if name in self._whole):
+            value = row[column]
+            is_record = isinstance(value, dict) or (isinstance(value, list) and _has_record(value))
+            if is_record and content_text(value) is None and not as_messages(value):
+                yield (
+                    f"{column!r} holds neither text nor a conversation, so the model reads all of "
+                    "it as JSON. If it should read only a part, pick that with a data.transform."
+                )
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         asked = [text_of(turn) for turn in turns if turn["role"] == "user"]
         cells = [row[column] for column in self._asked]
@@ -128,6 +155,10 @@ def named_columns(prompt: str | list[MessageConfig] | None, system: str | None) 
     prompt = prompt or "{prompt}"
     texts = [prompt] if isinstance(prompt, str) else [turn.content for turn in prompt]
     return {name for text in (*texts, system or "") for name in placeholders(text)}
+
+
+def _has_record(items: list[Any]) -> bool:
+    return any(isinstance(item, dict | list) for item in items)
 
 
 def _is_empty(value: Any) -> bool:
