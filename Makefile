@@ -9,9 +9,9 @@ RUNNABLE := .venv/.runnable
 READY := .venv/.installed
 VLLM := .venv-vllm
 GPU_PYTHON ?= 3.12
-GPU_PACKAGES := annotated-types bitsandbytes datasets dill jinja2 jsonschema \
-    jsonschema-specifications multiprocess pydantic pydantic-core referencing rpds-py tomli-w trl \
-    typing-extensions typing-inspection
+GPU_PACKAGES := annotated-types bitsandbytes chardet datasets dill jinja2 jsonschema \
+    jsonschema-specifications multiprocess pydantic pydantic-core python-calamine referencing \
+    rpds-py tomli-w trl typing-extensions typing-inspection
 
 .PHONY: demo test test-slow gpu-check gpu-wheels test-gpu test-vllm lint benchmark benchmark-learning benchmark-sampling docs
 

@@ -23,6 +23,7 @@ from tests.conftest import letter_share, saved_model
 from tests.test_cli import umbel  # noqa: F401
 from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
 from umbel.prompting import read_prompting
+from umbel.targets import open_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STORED = Path(__file__).with_name("stored")
@@ -42,8 +43,8 @@ def test_an_export_answers_as_its_run_does(umbel, settings, keys):
     run = library.train(settings, **keys)
     assert umbel("export", "run", "-o", "out")[0] == 0
     assert answer_of(umbel, "out", "7") == answer_of(umbel, "run", "7")
-    assert answer_of(umbel, "out", "7") != answer_of(umbel, "out", "7", "data.system=null")
-    assert answer_of(umbel, "out", "7") != answer_of(umbel, "out", "7", "sampling.stop=[]")
+    exported, trained = (open_target(n, None, None, print).for_answering() for n in ("out", "run"))
+    assert (exported.data.system, exported.sampling.stop) == ("Be brief.", trained.sampling.stop)
     assert GenerationConfig.from_pretrained("out").stop_strings == settings["sampling"]["stop"]
     assert read_prompting("out")["data"]["prompt"] == "Q: {prompt}"
 
@@ -81,7 +82,7 @@ def test_a_push_replaces_the_earlier_model_privately_and_survives_a_refusal(
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             tree = [{"type": "file", "path": name, "size": 1, "oid": "1"} for name in files]
-            self.answer(tree if "/tree/" in self.path else {"id": "me/model", "sha": "1"})
+            self.answer(tree, 200 if "/tree/" in self.path else 404)
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -170,7 +171,11 @@ def test_a_reward_that_changes_directory_loses_nothing(settings, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["as it is", "moved", "from a release", "an absolute output"])
-def test_a_run_is_used_from_another_folder(umbel, monkeypatch, tmp_path, capsys, how):
+def test_a_run_is_used_from_another_folder(umbel, monkeypatch, tmp_path, how):
+    def scores(run):
+        code, printed = umbel("eval", run)
+        return code, re.search(r"(?s)On 2 held-out.*truncated", printed)[0]
+
     Path("project").mkdir()
     monkeypatch.chdir("project")
     Path("rw.py").write_text("def size(completion): return len(completion.encode())")
@@ -185,15 +190,14 @@ def test_a_run_is_used_from_another_folder(umbel, monkeypatch, tmp_path, capsys,
         rewards=["rw.py:size"],
         sampling={"prompts": 2, "group_size": 2, "max_tokens": 6},
     )
-    capsys.readouterr()
-    expected, about = umbel("eval", "runs/a"), json.loads((run.path / "run.json").read_text())
+    expected, about = scores("runs/a"), json.loads((run.path / "run.json").read_text())
     if how == "from a release":
         del about["started_in"]
         (run.path / "run.json").write_text(json.dumps(about))
     monkeypatch.chdir(tmp_path)
     project = shutil.move("project", "moved") if how == "moved" else "project"
     Path("rw.py").write_text("def size(completion): return -1")
-    assert (expected[0], umbel("eval", f"{project}/runs/a")) == (0, expected)
+    assert (expected[0], scores(f"{project}/runs/a")) == (0, expected)
     assert umbel("export", f"{project}/runs/a", "-o", "out", "--merge", "--checkpoint", "1")[0] == 0
     assert "base_model:" not in Path("out/README.md").read_text()
     assert AutoTokenizer.from_pretrained("out").chat_template

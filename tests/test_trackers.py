@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.conftest import letter_share
 from tests.test_training import with_held_out
 from umbel.monitoring import trackers, tracking
 
@@ -64,12 +65,8 @@ def test_mlflow_lists_all_tables_of_a_long_run_within_one_tag(monkeypatch):
     assert sorted(row[0] for f in files for row in json.loads(f.read_text())["data"]) == [*steps]
 
 
-def test_wandbs_missing_login_is_named_and_its_advice_helps(monkeypatch):
-    import wandb
-
-    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "NETRC"):
-        monkeypatch.setenv(name, str(Path(name).absolute()))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+def test_wandbs_missing_login_is_named_and_its_advice_helps(monkeypatch, wandb):
+    monkeypatch.setenv("NETRC", str(Path("netrc").absolute()))
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     said = []
@@ -80,13 +77,33 @@ def test_wandbs_missing_login_is_named_and_its_advice_helps(monkeypatch):
     assert ["wandb login" in each for each in said] == [True]
 
 
-def test_wandb_gets_one_run_with_curves_and_tables(settings, monkeypatch):
+@pytest.fixture
+def wandb(monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(Path("wandb-home").absolute()))
     import wandb
 
+    yield wandb
+    wandb.finish()
+    wandb.teardown()
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+def test_a_shared_wandb_run_is_the_programs_and_stays_open(settings, wandb, is_open):
+    def logging_too(completions):
+        wandb.log({"mine": 1})
+        return letter_share(completions)
+
+    own = is_open and wandb.init(project="theirs")
+    logging = {"report_to": "wandb", "share_wandb": True}
+    umbel.train(settings, rewards=[logging_too], logging=logging)
+    assert wandb.run is (own or wandb.run)
+    assert {"mine", "reward"} <= set(wandb.run.summary.keys())
+
+
+def test_wandb_gets_one_run_with_curves_and_tables(settings, wandb):
     rewards = train_twice(settings, "wandb")
     wandb.teardown()
     logs = sorted(Path("run/wandb").glob("offline-run-*/*.wandb"))

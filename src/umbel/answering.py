@@ -22,7 +22,7 @@ Answer = Callable[[str | Messages | Row, int | None], Completion]
 def answering(target: Target, config: Config, warn: Callable[[str], None]) -> Iterator[Answer]:
     """Gives a function of a prompt and a seed. Without a seed it takes the likeliest tokens."""
     tokenizer, data = tokenizer_for(config), config.data
-    encoder = Encoder(tokenizer, data.chat, data.chat_template_args, target.started)
+    encoder = Encoder(tokenizer, data.chat, data.chat_template_args, target.started, warn)
     with loaded(config, tokenizer, adapter_for(config, warn), warn, target.checkpoint) as model:
         context = context_tokens(model.network.model.config)
 
@@ -30,7 +30,8 @@ def answering(target: Target, config: Config, warn: Callable[[str], None]) -> It
             row, template = (
                 (asked, data.prompt) if isinstance(asked, dict) else ({"prompt": asked}, None)
             )
-            worded = Wording(template, data.system, list(row)).word(row, "prompt")
+            last_turn = data.last_turn if isinstance(asked, dict) else "prompt"
+            worded = Wording(template, data.system, list(row), last_turn).word(row, "prompt")
             prompt = encoder.encode(*worded, row, "prompt")
             LengthLimit(context, 1, None).check(prompt)
             most = config.sampling.max_tokens

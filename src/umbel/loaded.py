@@ -65,10 +65,13 @@ def tokenizer_for(config: Config) -> Any:
 
 def adapter_for(config: Config, warn: Callable[[str], None]) -> Any:
     """PEFT's settings for `config.lora`, if there is one."""
-    if config.lora is None:
+    if config.lora is None and not config.model.has_adapter:
         return None
-    from umbel.model.lora import adapter_settings  # PEFT takes a second to import
+    from umbel.model.lora import adapter_settings, note_dropout  # PEFT takes a second to import
 
+    if config.lora is None:
+        note_dropout(getattr(config.model.path.active_peft_config, "lora_dropout", 0), warn)
+        return None
     return adapter_settings(config.lora, config.model.path, warn)
 
 

@@ -68,15 +68,26 @@ def require_room(output: Path, overwrite: bool) -> None:
         raise InputError(f"--output: {output} holds an export. Pass --overwrite to replace it.")
 
 
-def push(folder: Path, repository: str, public: bool, kept: Path) -> str:
+def push(
+    folder: Path,
+    repository: str,
+    public: bool,
+    kept: Path,
+    token: str | None = None,
+    message: str = "umbel export",
+    revision: str | None = None,
+) -> str:
     """Returns its address. `kept` is where the model stays if that fails."""
-    api = HfApi()
+    api = HfApi(token=token) if token else HfApi()
     try:
         address = api.create_repo(repository, private=not public, exist_ok=True)
+        if revision:
+            api.create_branch(address.repo_id, branch=revision, exist_ok=True)
         api.upload_folder(
             repo_id=address.repo_id,
             folder_path=folder,
-            commit_message="umbel export",
+            commit_message=message,
+            revision=revision,
             delete_patterns=_REPLACED,
         )
     except Exception as error:  # the Hub's client, and the network's

@@ -29,9 +29,13 @@ def adapter_settings(config: LoraConfig, base: Any, warn: Callable[[str], None])
     """PEFT's config for the adapter, checked as far as can be without weights. `base` is the
     model's name, or the model."""
     settings = _stored_settings(config, base, warn) if config.start_from else _new_settings(config)
-    if dropout := config.dropout or settings.lora_dropout:
-        warn(f"LoRA dropout of {dropout:g} has no effect: sampler and trainer use no dropout.")
+    note_dropout(config.dropout or settings.lora_dropout, warn)
     return settings
+
+
+def note_dropout(dropout: float, warn: Callable[[str], None]) -> None:
+    if dropout:
+        warn(f"LoRA dropout of {dropout:g} has no effect: sampler and trainer use no dropout.")
 
 
 def attach(model: Any, settings: Any, start_from: str | None, seed: int) -> Any:

@@ -53,14 +53,16 @@ def log_in(trackers: Collection[str], warn: Callable[[str], None]) -> None:
 class WeightsAndBiases:
     def __init__(self, opening: Opening) -> None:
         self._wandb = wandb = import_module("wandb")
-        self._run = wandb.init(
+        self._is_shared = opening.settings["logging"].get("share_wandb", False)
+        self._run = (self._is_shared and wandb.run) or wandb.init(
             project=opening.project or os.environ.get("WANDB_PROJECT", "umbel"),
             name=opening.name,
             id=opening.id,
             resume="allow",
             dir=os.environ.get("WANDB_DIR", opening.path),
             config=opening.settings,
-            reinit="create_new",  # beside any run that the user's program has open
+            # Unless it is shared, it is beside any run that the user's program has open.
+            reinit="default" if self._is_shared else "create_new",
             settings=wandb.Settings(console="off"),
         )
         # Its own step only moves forward, but a resumed run repeats a few.
@@ -73,7 +75,8 @@ class WeightsAndBiases:
         self.log(step, {name: self._wandb.Table(columns=table.columns, data=table.rows)})
 
     def close(self, status: str) -> None:
-        self._run.finish(exit_code=int(status != "finished"))
+        if not self._is_shared:
+            self._run.finish(exit_code=int(status != "finished"))
 
 
 class TensorBoard:

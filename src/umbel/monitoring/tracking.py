@@ -26,6 +26,7 @@ class Tracking(Listener):
         self._name, self._config, self._folder, self._warn = name, config, folder, warn
         self._calls: Queue[tuple[str, tuple[Any, ...]]] = Queue(_MOST_WAITING)
         self._thread: Thread | None = None
+        self._tracker: Tracker | None = None
         self._warned = False
         self._settings = tomllib.loads(config_as_toml(config))
         if config.logging.folder:
@@ -33,6 +34,8 @@ class Tracking(Listener):
 
     def on_start(self, control: Control) -> None:
         self._control = control
+        if self._name == "wandb" and self._config.logging.share_wandb:  # others may log at once
+            self._open()
 
     def on_record(self, record: Record) -> None:
         logging, step = self._config.logging, record.step
@@ -69,12 +72,9 @@ class Tracking(Listener):
             self._complain("it is too far behind")
 
     def _serve(self) -> None:
-        tracker: Tracker | None = None
-        try:
-            tracker = TRACKERS[self._name](self._opening())
-        except (Exception, SystemExit) as error:  # each library has its own
-            self._complain(f"{type(error).__name__}: {error}")
-        method = ""
+        if not self._tracker and not self._warned:
+            self._open()
+        tracker, method = self._tracker, ""
         while method != "close":
             method, arguments = self._calls.get()
             try:
@@ -82,6 +82,12 @@ class Tracking(Listener):
                     getattr(tracker, method)(*arguments)
             except Exception as error:  # it may be passing, so the next call is tried too
                 self._complain(f"{type(error).__name__}: {error}")
+
+    def _open(self) -> None:
+        try:
+            self._tracker = TRACKERS[self._name](self._opening())
+        except (Exception, SystemExit) as error:  # each library has its own
+            self._complain(f"{type(error).__name__}: {error}")
 
     def _opening(self) -> Opening:
         logging, path, settings = self._config.logging, self._folder.path, self._settings
