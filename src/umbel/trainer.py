@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from umbel.monitoring.audience import checked_listeners
 from umbel.monitoring.console import Display
 from umbel.monitoring.listener import Listener
 from umbel.monitoring.metrics import evaluation_record, step_record
+from umbel.monitoring.trackers import log_in
 from umbel.objective.batch import make_batch
 from umbel.parts import assembled
 from umbel.run import Run, finished_run
@@ -123,7 +124,11 @@ class Trainer:
         with terminable(), world.attending(), ExitStack() as stack:
             folder.path, checkpoint = world.on_main(claim)
             self._show(inputs.first_prompt)
-            parts = stack.enter_context(assembled(config, inputs, world, folder.path, folder.id))
+            world.on_main(lambda: log_in(config.logging.report_to, world.warn))
+            # The user's code may have changed directory since.
+            with chdir(folder.started_in if world.is_main else Path.cwd()):
+                ready = assembled(config, inputs, world, folder.path, folder.id)
+                parts = stack.enter_context(ready)
             session = Session(config, inputs, parts, folder, self._display, self._listeners)
             with session.running(checkpoint):
                 _loop(session)

@@ -52,7 +52,7 @@ def _from_columns(value: dict[str, Any], names: set[str]) -> list[Any] | None:
     is_named = _has(columns, names) and not _has(beside, names)
     is_square = not beside and all(len(cells) == len(labels) for cells in columns.values())
     if _are_labels(labels):
-        are_columns = is_named or not beside
+        are_columns = not beside or (is_named and len(columns) > 1)
     else:
         are_columns = is_named and is_square and not _has(labels, names)
     if not are_columns:

@@ -78,11 +78,12 @@ def _streamed(parts: _Parts, config: DataConfig) -> dict[str, Rows]:
         )
     blocks = Blocks(_as_streams(parts), "data.train", config.buffer_rows, int(share))
     later = iter(blocks)
-    if (first := next(later, None)) is None:
-        left = " after data.eval_share's. Lower that" if blocks.held_out else ". Pass a fresh one"
+    first, held_out = next(later, None), blocks.held_out()
+    if first is None:
+        left = " after data.eval_share's. Lower that" if held_out else ". Pass a fresh one"
         raise InputError(f"data.train: the stream has no rows{left}.")
     rows: dict[str, Rows] = {"train": StreamRows(first, later)}
-    return rows | ({"eval": blocks.held_out} if blocks.held_out else {})
+    return rows | ({"eval": held_out} if held_out else {})
 
 
 def _held_out(parts: _Parts, most: int) -> Rows:

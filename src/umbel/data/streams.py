@@ -29,7 +29,11 @@ class Blocks:
         self, parts: Sequence[tuple[Source, Read]], key: str, size: int, held: int
     ) -> None:
         self._parts, self._key, self._size, self._held = parts, key, size, held
-        self.held_out: Rows | None = None  # known once a block has been read
+        self._held_rows: _Raw = []
+
+    def held_out(self) -> Rows | None:
+        """Known once a block has been read."""
+        return _prepared(self._held_rows)
 
     def __iter__(self) -> Iterator[Block]:
         """It ends only if the stream cannot be read again."""
@@ -49,7 +53,7 @@ class Blocks:
         for epoch in count():
             rows, blocks = self._in_turn(), 0
             held = list(islice(rows, self._held))
-            self.held_out = self.held_out or _prepared(held)
+            self._held_rows = self._held_rows or held
             while raw := list(islice(rows, self._size)):
                 blocks += 1
                 whole = raw if (epoch, blocks) == (0, 1) else []
