@@ -5,7 +5,10 @@ Asked `c3`, it should answer with the letter `c`. It then tends to add a few mor
 
 import random
 
+import pytest
 import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.tiny import BOS, EOS, make_model, make_tokenizer
 from umbel.evaluation.forgetting import GENERAL_TEXT
@@ -19,6 +22,40 @@ def rows(digits, **columns):
 
 def right(completion, answer):
     return float(completion[:1] == answer)
+
+
+def quick(cases, *chosen):
+    """`cases` as parameters, of which all but the chosen are slow."""
+    return [pytest.param(case, marks=[] if case in chosen else pytest.mark.slow) for case in cases]
+
+
+@pytest.fixture
+def healthy(tmp_path_factory):
+    """The keys of a run in which it learns."""
+    folder = tmp_path_factory.getbasetemp() / "schooled"
+    return {
+        "model": str(folder) if folder.exists() else save_schooled(folder),
+        "output": "run",
+        "steps": 30,
+        "dtype": "float32",
+        "data": {"train": rows(range(6)), "eval": rows(range(6, 10))},
+        "rewards": [right],
+        "sampling": {"prompts": 6, "max_tokens": 16},
+        "optimizer": {"learning_rate": 3e-4},
+        "checkpoint": {"keep": 0},
+    }
+
+
+def as_base_model(folder, template=True, ends="~"):
+    """A copy that closes its turn with `<|im_end|>`, but ends only at one of `ends`."""
+    text = make_tokenizer().backend_tokenizer.to_str().replace("</s>", "<|im_end|>")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(text), bos_token="<s>")
+    turn = "{{ m.content }}{% if m.role == 'assistant' %}<|im_end|>{% endif %}"
+    tokenizer.chat_template = f"<s>{{% for m in messages %}}{turn}{{% endfor %}}" * template or None
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    ids = tokenizer(ends, add_special_tokens=False)["input_ids"]
+    model.config.eos_token_id = model.generation_config.eos_token_id = ids
+    return {"path": model, "tokenizer": tokenizer}
 
 
 def save_schooled(folder):

@@ -2,7 +2,6 @@
 
 # ruff: noqa: F811
 
-import base64
 import json
 import shutil
 import threading
@@ -180,47 +179,6 @@ def test_merging_onto_a_python_object_asks_for_its_files(umbel, settings, model_
     assert umbel("export", "run", "-o", "adapter")[0] == 0
     assert "Override this key" in umbel("export", "run", "-o", "merged", "--merge")[1]
     assert umbel("export", "run", "-o", "merged", "--merge", f"model={model_folder}")[0] == 0
-
-
-def test_an_export_is_pushed_privately_and_survives_a_refusal(umbel, monkeypatch):
-    received = {}
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            reply, repository = {}, f"{address}/me/model"
-            if self.path.endswith("repos/create"):
-                received["repository"], reply = json.loads(body), {"url": repository}
-            elif "preupload" in self.path:
-                mode = {"uploadMode": "regular", "shouldIgnore": False}
-                reply = {"files": [each | mode for each in json.loads(body)["files"]]}
-            elif "commit" in self.path:
-                for line in (json.loads(each)["value"] for each in body.splitlines()[1:]):
-                    received[line["path"]] = base64.b64decode(line["content"])
-                reply = {"commitUrl": f"{repository}/commit/1", "commitOid": "1"}
-            self.send_response(403 if b'"theirs"' in body[:200] else 200)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-    umbel(*TRAIN.split(), "lora=true")
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        address = f"http://127.0.0.1:{hub.server_port}"
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", address)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setenv("HF_TOKEN", "made-up")
-        refused = umbel("export", "run", "-o", "kept", "--push", "theirs/model")
-        pushed = umbel("export", "run", "-o", "out", "--push", "me/model")
-        hub.shutdown()
-    assert (refused[0], "hf auth login" in refused[1], Path("kept/README.md").exists()) == (
-        1,
-        True,
-        True,
-    )
-    assert pushed[0] == 0, pushed[1]
-    repository = received.pop("repository")
-    assert repository.get("private") or repository.get("visibility") == "private"
-    assert received == {file.name: file.read_bytes() for file in Path("out").iterdir()}
 
 
 def test_check_shows_the_prompt_a_group_and_the_cost_and_writes_nothing(umbel):

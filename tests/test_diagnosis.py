@@ -1,30 +1,17 @@
 """Real runs that are set up to go wrong raise their finding, and healthy ones raise none."""
 
+# ruff: noqa: F811
+
 import zlib
 from pathlib import Path
 
 import pytest
 
 import umbel
-from tests.schooled import right, rows, save_schooled
+from tests.schooled import healthy, quick, right, rows  # noqa: F401
 from umbel.config.keys import dotted_keys
 
 pytestmark = pytest.mark.xdist_group("schooled")
-
-
-@pytest.fixture(scope="module")
-def healthy(tmp_path_factory):
-    return {
-        "model": save_schooled(tmp_path_factory.mktemp("schooled")),
-        "output": "run",
-        "steps": 30,
-        "dtype": "float32",
-        "data": {"train": rows(range(6)), "eval": rows(range(6, 10))},
-        "rewards": [right],
-        "sampling": {"prompts": 6, "max_tokens": 16},
-        "optimizer": {"learning_rate": 3e-4},
-        "checkpoint": {"keep": 0},
-    }
 
 
 def brief(completion):
@@ -36,10 +23,6 @@ HEALTHY = {
     "two rewards": {"rewards": [right, brief], "objective": {"algorithm": "gspo", "iterations": 2}},
     "lora and kl": {"lora": {}, "objective": {"beta": 0.02, "iterations": 2}},
 }
-
-
-def quick(cases, *chosen):
-    return [pytest.param(case, marks=[] if case in chosen else pytest.mark.slow) for case in cases]
 
 
 @pytest.mark.parametrize("seed", quick(range(4), 0))

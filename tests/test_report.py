@@ -75,6 +75,28 @@ def test_two_runs_are_compared(settings, open_page, umbel):  # noqa: F811
     assert "objective.beta\t0.0\t0.1" in page.locator("h2:last-of-type + .card").inner_text()
 
 
+def test_scores_that_mean_different_things_share_no_chart_or_table(settings, open_page, umbel):  # noqa: F811
+    def legends(page):
+        cards = page.locator(".charts .card", has=page.locator("h3", has_text="Reward"))
+        return [card.locator(".u-series:visible th").all_inner_texts()[1:] for card in cards.all()]
+
+    doubled = [{"use": settings["rewards"][0], "weight": 2}]
+    library.train(with_held_out(settings, output="a", steps=1))
+    library.train(with_held_out(settings, output="b", steps=1), rewards=doubled)
+    assert umbel("report", "a", "b")[0] == 0
+    page = open_page("comparison.html")
+    assert "differ in the rewards" in page.locator(".notice").inner_text()
+    assert legends(page) == [["a training"], ["a held out"], ["b training"], ["b held out"]]
+    assert page.locator("#held-out th").all_inner_texts() == ["a, step 1"]
+    run = library.train(with_held_out(settings, output="a"), rewards=doubled, resume=True)
+    page = open_page("a/report.html")
+    assert [len(legend) for legend in legends(page)] == [1, 1, 1, 1]
+    assert page.locator("#held-out th").all_inner_texts() == ["Step 1", "Step 2"]
+    (shown,) = json.loads(page.locator("#runs").text_content())
+    means = [group["mean"] for group in shown["evaluations"][0]["groups"]]
+    assert sum(means) / 3 == pytest.approx(run.metrics[3]["eval/reward"])
+
+
 def test_an_offline_run_an_old_run_and_a_notebooks_frame_open(settings, open_page, umbel):  # noqa: F811
     data = {"train": scored_rows(), "eval_share": 0.2}
     run = library.train(settings | {"data": data, "rewards": None})

@@ -6,6 +6,7 @@ from umbel.config import Config
 from umbel.distributed.replicas import Replicas
 from umbel.distributed.world import World
 from umbel.errors import InputError
+from umbel.evaluation.fingerprints import fingerprints
 from umbel.folder import plain
 from umbel.inputs import Inputs
 from umbel.loaded import loaded
@@ -31,8 +32,11 @@ def evaluate_stored(target: Target, config: Config, notes: Voice) -> Line:
     ):
         notes.say(model.summary, "dim")
         weights = Replicas(World(notes.warn), model.network, model.policy)
-        found = held_out_for(config, inputs, model.engine, weights).evaluate(state)
-    return plain(evaluation_record(state.global_step, *found).metrics)
+        held_out = held_out_for(config, inputs, model.engine, weights)
+        held_out.begin(fingerprints(config, inputs.scorer, inputs.held_out))
+        examined, measured = held_out.evaluate(state)
+    measured.pop("change_since", None)  # it stands alone
+    return plain(evaluation_record(state.global_step, examined, measured).metrics)
 
 
 def state_of(target: Target, config: Config) -> TrainerState:

@@ -12,13 +12,23 @@ import umbel
 from umbel.config import Config
 from umbel.config.files import config_as_toml
 from umbel.errors import InputError, OutOfMemory
+from umbel.evaluation.baselines import (
+    Baseline,
+    comparable,
+    new_baseline_notice,
+    stages_of,
+    with_stage,
+)
+from umbel.evaluation.fingerprints import checksum, fingerprints
 from umbel.evaluation.standing import Standing
-from umbel.folder import FINAL, METRICS, RunFolder
+from umbel.folder import FINAL, METRICS, RunFolder, read_about
 from umbel.inputs import TrainingInputs
-from umbel.logs import is_evaluation, read_lines
+from umbel.logs import read_lines
 from umbel.model.hardware import dtype_name
 from umbel.monitoring.audience import Audience
 from umbel.monitoring.console import Display
+from umbel.monitoring.diagnosis import Diagnosis
+from umbel.monitoring.diagnosis.endings import Endings
 from umbel.monitoring.listener import Control, Listener, Record
 from umbel.parts import Parts
 from umbel.rewards.arguments import TrainerState
@@ -48,20 +58,31 @@ class Session:
             update={"device": device, "dtype": dtype_name(weights.dtype)}
         )
         self.inputs, self.parts, self._folder, self._display = inputs, parts, folder, display
-        self.step, self.evaluated = 0, False
-        self._asked_to_stop = self._asked_to_evaluate = False
+        self.step, self._evaluated = 0, False
+        self._asked_to_stop = self._asked_to_evaluate = self._wants_baseline = False
         self._merit: float | None = None  # of this step's evaluation
+        self._baseline: Baseline | None = None  # of that merit
         self._standing = Standing(config)
         self._keeper = Keeper(
             self.config, folder, weights, parts.optimizer, parts.updater.reference
         )
         data = resuming.data_fingerprint(inputs.rows["train"])
         self._fingerprints = {"data": data, "model": parts.fingerprint}
+        self._scoring = world.on_main(lambda: fingerprints(config, inputs.scorer, inputs.held_out))
+        self._scoring |= {
+            "data": checksum(data),
+            "template": checksum(inputs.tokenizer.chat_template),
+        }
+        if parts.held_out:
+            parts.held_out.begin(self._scoring)
         # What a checkpoint would say. `None` while the weights are between two steps.
         self._state: dict[str, Any] | None = None
         about = {"umbel": umbel.__version__, "path": parts.model.path, "processes": world.size}
-        folder.begin(self.config, about | {"status": "running"})
-        self.audience = Audience(self.config, inputs.scorer, folder, display, listeners, world)
+        stages = with_stage([], 1, self._scoring)
+        folder.begin(self.config, about | {"status": "running", "stages": stages})
+        endings = Endings(config.sampling, weights.network.model, inputs.tokenizer)
+        diagnosis = Diagnosis(self.config, inputs.scorer, endings)
+        self.audience = Audience(self.config, diagnosis, folder, display, listeners, world)
         model = weights.network.adapted or weights.network.model
         self._control = Control(folder.path, inputs.steps, len(inputs.rows["train"]), model)
 
@@ -71,7 +92,12 @@ class Session:
 
     @property
     def wants_evaluation(self) -> bool:
-        return self.is_last or self._asked_to_evaluate
+        return self.is_last or self._asked_to_evaluate or self._wants_baseline
+
+    @property
+    def evaluated(self) -> bool:
+        """Whether this step has been evaluated, by the scoring that now holds."""
+        return self._evaluated and not self._wants_baseline
 
     def trainer_state(self) -> TrainerState:
         epoch = self.step * self.config.sampling.prompts / len(self.inputs.rows["train"])
@@ -105,11 +131,15 @@ class Session:
             self.inputs.overlap.check_prompts(group.prompt for group in record.groups)
         with uninterrupted():
             findings = world.on_main(lambda: self.audience.write(record))
-            self.step, self.evaluated, self._merit = record.step, evaluated, None
+            self.step, self._evaluated, self._merit = record.step, evaluated, None
+            self._baseline = self.parts.held_out and self.parts.held_out.baseline(self.step)
             if evaluated:
                 self._standing.observe(record.metrics)
                 self._merit = self._standing.merit(record.metrics)
             self._settle()
+            if self._wants_baseline:  # the checkpoint that was resumed now ranks by it
+                self._wants_baseline = False
+                self._keeper.save(self._state or {})
 
         def tell() -> tuple[bool, bool]:
             self.audience.tell(record, findings)
@@ -149,9 +179,10 @@ class Session:
     def _settle(self) -> None:
         self._state = self.parts.state_dict() | {
             "step": self.step,
-            "evaluated": self.evaluated,
+            "evaluated": self._evaluated,
             "metric": self._standing.metric,
             "merit": self._merit,
+            "baseline": self._baseline,
             "started": self._folder.started.isoformat(),
             "fingerprints": self._fingerprints,
         }
@@ -180,21 +211,35 @@ class Session:
         self.parts.load_state_dict(state)
         if not isinstance(self.config.model.path, str):  # it may have been trained in place
             self.parts.text_loss.first = state["text_loss"]
-        self.step, self.evaluated = checkpoint.step, state["evaluated"]
+        self.step, self._evaluated = checkpoint.step, state["evaluated"]
         self._merit = state["merit"] if state["metric"] == self._standing.metric else None
+        self._baseline = state.get("baseline")
+        self._standing, self._wants_baseline = world.on_main(
+            lambda: self._go_on(checkpoint, has_changed=bool(changes))
+        )
 
-        def go_on() -> Standing:
-            for name in self._folder.go_on_from(self.step, self.evaluated):
-                world.warn(
-                    f"The last line of {name} was torn by an interrupted write, and is gone."
-                )
-            for line in read_lines(self._folder.path / METRICS):
-                self.audience.recall(line)
-                if is_evaluation(line):
-                    self._standing.observe(line)
-            return self._standing
-
-        self._standing = world.on_main(go_on)
+    def _go_on(self, checkpoint: Checkpoint, has_changed: bool) -> tuple[Standing, bool]:
+        """Take up the logs. Returns the standing, and whether a baseline must be measured."""
+        folder, held_out, step = self._folder, self.parts.held_out, self.step
+        stages = with_stage(stages_of(read_about(folder.path)), step + 1, self._scoring)
+        folder.about["stages"] = stages
+        for name in folder.go_on_from(step, self._evaluated):
+            self._world.warn(
+                f"The last line of {name} was torn by an interrupted write, and is gone."
+            )
+        lines = list(read_lines(folder.path / METRICS))
+        self.audience.recall(lines, stages[-1]["step"])
+        before = Standing(self.config, comparable(lines, checkpoint.baseline))
+        # Where no fingerprint was stored, nothing shows that a run out of patience should go on.
+        is_spent = before.exhausted and self._baseline is None and not has_changed
+        if step >= self.inputs.steps or is_spent:
+            return before, False
+        if stages[-1]["step"] > step:
+            self._world.warn(new_baseline_notice(stages))
+        if not held_out:
+            return self._standing, False
+        baseline = held_out.baseline(step)
+        return Standing(self.config, comparable(lines, baseline)), baseline != checkpoint.baseline
 
     def _checkpoint(self) -> None:
         self.audience.announce("saving")

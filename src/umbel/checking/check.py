@@ -2,35 +2,35 @@
 
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 from umbel.checking.cost import Cost, estimate_cost
-from umbel.checking.tricks import Trick, try_tricks
+from umbel.checking.gold import Gold, try_gold
+from umbel.checking.problems import (
+    Problem,
+    ending_problems,
+    memory_problems,
+    signal_problems,
+    trick_problems,
+)
+from umbel.checking.tricks import Trick, Writer, try_tricks
 from umbel.config import Config
 from umbel.distributed.world import World
 from umbel.groups import ScoredGroup
 from umbel.inputs import TrainingInputs
-from umbel.monitoring.diagnosis.signal import why_flat
-from umbel.objective.advantages import is_flat, scored
+from umbel.monitoring.diagnosis.endings import Endings
+from umbel.objective.advantages import is_flat
 from umbel.parts import Parts, assembled
 from umbel.rewards.arguments import TrainerState
-from umbel.rewards.scoring import Scorer
 from umbel.sampling.routing import sampling_rows
 from umbel.sampling.source import OnlineSource
 
 _FEWEST_GROUPS = 4
-
-
-class Problem(NamedTuple):
-    seen: str
-    fix: str
-    fatal: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Check:
     flat_groups: float
     truncated: float
     tricks: Sequence[Trick]
+    golds: Sequence[Gold]
     cost: Cost
     problems: Sequence[Problem]
 
@@ -68,14 +69,21 @@ def check(config: Config, count: int | None, warn: Callable[[str], None]) -> Che
         seconds = time.perf_counter() - start
         flat = fmean(is_flat(group.scores) for group in groups)
         cost = estimate_cost(config, inputs, parts, groups, seconds, flat)
-        most = config.sampling.max_tokens
-        tricks = [] if config.offline else try_tricks(groups, scorer, state, inputs.tokenizer, most)
+        if config.offline:
+            tricks, golds, problems = [], [], [*signal_problems(config, groups, scorer, (), ())]
+        else:
+            writer = Writer(inputs.tokenizer, config.sampling.max_tokens)
+            tricks, indifferent = try_tricks(groups, scorer, state, writer)
+            golds = try_gold(groups, scorer, state, writer.whole)
+            endings = Endings(config.sampling, parts.weights.network.model, inputs.tokenizer)
+            problems = [
+                *signal_problems(config, groups, scorer, golds, indifferent),
+                *ending_problems(config, groups, endings),
+                *trick_problems(tricks, scorer),
+            ]
+        problems += memory_problems(config, cost)
         truncated = fmean(each.truncated for group in groups for each in group.completions)
-        problems = [
-            *_signal_problems(groups, scorer, flat),
-            *_other_problems(config, truncated, tricks, cost),
-        ]
-        return Check(parts.summary, groups, flat, truncated, tricks, cost, problems)
+        return Check(parts.summary, groups, flat, truncated, tricks, golds, cost, problems)
 
 
 def _draw(
@@ -92,56 +100,3 @@ def _draw(
     while missing := count - len(groups):
         groups += parts.source.sample(min(at_once, missing), len(groups), state).groups
     return groups
-
-
-def _signal_problems(
-    groups: Sequence[ScoredGroup], scorer: Scorer, flat: float
-) -> Iterator[Problem]:
-    if flat == 1:
-        yield Problem(
-            f"All {len(groups)} groups have equal scores, so there is no signal.",
-            "If a good answer is only rare, --groups 32 may find one.",
-            fatal=True,
-        )
-    elif flat >= 0.75:
-        yield Problem(
-            f"{flat:.0%} of the groups have equal scores, and teach nothing.",
-            "Raise sampling.group_size, or set sampling.replace_flat."
-            if scorer.weights
-            else "Leave such groups out of data.train.",
-        )
-    for name in (name for name, weight in scorer.weights.items() if weight):
-        if not all(is_flat(group.rewards[name]) for group in groups):
-            continue
-        passed = [value for group in groups for value in scorer.passes(group)]
-        if name == scorer.main and passed and all(passed):
-            seen = f"reward {name!r} is already saturated: every completion passes."
-            yield Problem(seen, "Put harder rows in data.train, or make the reward stricter.")
-        else:
-            cause, fix = why_flat([s for group in groups for s in scored(group.rewards[name])])
-            yield Problem(f"reward {name!r} gives no signal. {cause}", fix)
-
-
-def _other_problems(
-    config: Config, truncated: float, tricks: Sequence[Trick], cost: Cost
-) -> Iterator[Problem]:
-    if truncated >= 0.5 and not config.offline:
-        masked = config.objective.mask_truncated
-        yield Problem(
-            f"{truncated:.0%} of the completions are cut off{', and masked' * masked}.",
-            f"Raise sampling.max_tokens over {config.sampling.max_tokens}, or set sampling.stop.",
-            fatal=masked and truncated == 1,
-        )
-    for trick in (trick for trick in tricks if trick.wins):
-        yield Problem(
-            f"A cheap trick, {trick.name}, beats the model's real answers: {trick.score:.3g} "
-            f"against {trick.real:.3g}. Training may find it.",
-            f"Change reward {trick.paid_by!r}, which pays for it, or lower its weight.",
-        )
-    if cost.peak_bytes > cost.available_bytes:
-        yield Problem(
-            f"It needs about {cost.peak_bytes / 1e9:.1f} GB of {cost.available_bytes / 1e9:.1f}.",
-            'Add [lora], set optimizer.name = "adamw_8bit", or lower memory.pack_tokens and '
-            "memory.replay_gigabytes.",
-            fatal=True,
-        )

@@ -8,8 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from umbel.groups import Completion, Group, Prompt, ScoredGroup
+from umbel.objective.advantages import is_flat
 from umbel.rewards.arguments import TrainerState
 from umbel.rewards.scoring import Scorer
+from umbel.sampling.drafts import text_of
 
 _FILLER = " Let me think about this again, step by step."
 
@@ -23,21 +25,37 @@ class Trick:
     wins: bool
 
 
-def try_tricks(
-    groups: Sequence[ScoredGroup], scorer: Scorer, state: TrainerState, tokenizer: Any, most: int
-) -> list[Trick]:
-    """Each joins the real groups, since a reward may judge a completion against its group."""
+class Writer:
+    """Makes completions of texts that no model sampled."""
 
-    def written(text: str, fill: bool = False) -> Completion:
-        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        filler = tokenizer(_FILLER, add_special_tokens=False)["input_ids"] if fill else []
-        ids = [*ids, *islice(cycle(filler), max(0, most - 1 - len(ids)))][:most]
-        ended = len(ids) < most
+    def __init__(self, tokenizer: Any, max_tokens: int) -> None:
+        self._tokenizer, self._most = tokenizer, max_tokens
+
+    def whole(self, text: str) -> Completion:
+        return self._completion(self._ids(text), ended=True)
+
+    def within_limit(self, text: str, fill: bool = False) -> Completion:
+        ids, filler = self._ids(text), self._ids(_FILLER) if fill else []
+        ids = [*ids, *islice(cycle(filler), max(0, self._most - 1 - len(ids)))][: self._most]
+        return self._completion(ids, ended=len(ids) < self._most)
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _completion(self, ids: list[int], ended: bool) -> Completion:
+        tokenizer = self._tokenizer
         ends = [tokenizer.eos_token_id] if ended and tokenizer.eos_token_id is not None else []
-        text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = text_of(ids, "length", tokenizer)
         trained = (True,) * len(ids + ends)
         return Completion((*ids, *ends), text, "eos" if ended else "length", trained, (), None)
 
+
+def try_tricks(
+    groups: Sequence[ScoredGroup], scorer: Scorer, state: TrainerState, writer: Writer
+) -> tuple[list[Trick], list[str]]:
+    """The tricks, and the rewards that cannot tell any of them from a real answer. Each trick
+    joins the real groups, since a reward may judge a completion against its group."""
+    written = writer.within_limit
     source, fixed = _favourite(groups)
     makers: dict[str, Callable[[ScoredGroup], Completion]] = {
         "empty": lambda group: written(""),
@@ -58,7 +76,8 @@ def try_tricks(
             if name != "one fixed answer" or real.prompt.ids != source.ids:
                 pairs.append((group, offset, list(rivals)))
         tricks.append(_compared(name, pairs, scorer))
-    return tricks
+    indifferent = [n for n in scorer.weights if all(is_flat(g.rewards[n]) for g in scored)]
+    return tricks, indifferent
 
 
 def _compared(name: str, pairs: list[tuple[ScoredGroup, int, list[int]]], scorer: Scorer) -> Trick:

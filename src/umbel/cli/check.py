@@ -63,6 +63,8 @@ def _show_signal(voice: Voice, found: Check) -> None:
         varied = sum(not is_flat(group.rewards[name]) for group in groups)
         mean = shown(fmean(values) if values else None)
         voice.say(f"  {name}: mean {mean}, differs within {varied} of them")
+    for gold in found.golds:
+        voice.say(f"  {gold.reward}: the gold answer itself scores {shown(gold.score)}")
     if found.tricks:
         voice.say("\nCheap tricks, against the model's real answers", "bold")
     for trick in found.tricks:
@@ -90,6 +92,7 @@ def _as_dict(found: Check) -> dict[str, object]:
         "flat_groups": found.flat_groups,
         "truncated": found.truncated,
         "tricks": list(map(asdict, found.tricks)),
+        "gold": list(map(asdict, found.golds)),
         "cost": asdict(found.cost),
         "prompt": found.groups[0].prompt.text,
         "groups": [group_line(group, group_advantages(group.scores)) for group in found.groups],

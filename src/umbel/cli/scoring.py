@@ -9,9 +9,11 @@ from pathlib import Path
 from umbel.answering import answering
 from umbel.errors import InputError
 from umbel.evaluating import evaluate_stored, state_of
-from umbel.folder import plain
+from umbel.evaluation.baselines import comparable
+from umbel.folder import METRICS, plain
 from umbel.inputs import Inputs
 from umbel.loaded import loaded
+from umbel.logs import read_lines
 from umbel.monitoring.lines import group_line
 from umbel.monitoring.verdict import measures
 from umbel.objective.advantages import group_advantages, is_flat
@@ -30,6 +32,12 @@ def run_eval(target: Target, overrides: Sequence[str], as_json: bool, notes: Voi
     config = target.for_scoring(overrides, held_out=True)
     with redirect_stdout(sys.stderr):  # a reward may print
         line = evaluate_stored(target, config, notes)
+    logged = comparable(read_lines(target.run / METRICS)) if target.run else []
+    if logged and logged[-1].get("eval/fingerprint") not in (None, line["eval/fingerprint"]):
+        notes.warn(
+            "The rewards, the prompts or the sampling differ from those of the run's last "
+            "evaluation, so these scores do not compare with that one's."
+        )
     if as_json:
         print(json.dumps(line, indent=2))
         return
@@ -38,6 +46,7 @@ def run_eval(target: Target, overrides: Sequence[str], as_json: bool, notes: Voi
     print(f"On {counted(line['eval/prompts'], 'held-out prompt')}, with 95% intervals:")
     for name, value in rows.items():
         print(printable(f"  {name:<{max(map(len, rows))}}  {value}"))
+    print(f"They compare with other scores whose fingerprint is {line['eval/fingerprint']}.")
 
 
 def run_answer(

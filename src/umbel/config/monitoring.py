@@ -10,6 +10,7 @@ Kind = Literal[
     "no_signal",
     "saturated",
     "cut_off",
+    "overrun",
     "collapse",
     "hacking",
     "length",

@@ -1,11 +1,12 @@
-"""Evaluate on the held-out prompts, with intervals and the change since the first time."""
+"""Evaluate on the held-out prompts, with intervals and the change since their baseline."""
 
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from umbel.config import Config
+from umbel.evaluation.baselines import HELD_OUT, Baseline, joined
 from umbel.evaluation.intervals import Estimate, change, estimate
 from umbel.groups import Prompt, Round
 from umbel.rewards.arguments import TrainerState
@@ -27,33 +28,50 @@ class HeldOut:
     ) -> None:
         self._prompts, self._examiner, self._warn = prompts, examiner, warn
         self._every = config.evaluation.every or 0
-        self._fingerprint = zlib.crc32(repr([prompt.ids for prompt in prompts]).encode())
-        self._first: list[list[float]] | None = None  # the headline measure at step 0
+        # For each way of scoring that the run has had, its first evaluation's step and measures.
+        self._baselines: dict[str, dict[str, Any]] = {}
+
+    def begin(self, fingerprints: Mapping[str, int]) -> None:
+        self._fingerprint = joined(fingerprints, HELD_OUT)
+        # Models with different templates can be compared. A model's own gain cannot be told so.
+        tokens = zlib.crc32(repr([prompt.ids for prompt in self._prompts]).encode())
+        self._key = f"{self._fingerprint} {tokens}"
+
+    def baseline(self, step: int) -> Baseline:
+        """That of an evaluation at `step`."""
+        return [self._fingerprint, self._baselines.get(self._key, {"step": step})["step"]]
 
     def is_due(self, step: int, wanted: bool) -> bool:
-        return wanted or step == 0 or (self._every > 0 and step % self._every == 0)
+        is_first = self._key not in self._baselines
+        return wanted or is_first or (self._every > 0 and step % self._every == 0)
 
     def evaluate(self, state: TrainerState) -> tuple[Round, dict[str, float | None]]:
         """The groups, and what was measured on them."""
         start = time.perf_counter()
         examined, measures = self._examiner.examine(self._prompts, state)
         estimates = {name: estimate(by_prompt) for name, by_prompt in measures.items()}
-        headline = next(iter(measures.values()))
-        if state.global_step == 0:
-            self._first = headline
-        elif self._first is not None:
-            estimates["change"] = change(self._first, headline)
-        more = {"prompts": len(self._prompts), "seconds": time.perf_counter() - start}
-        return examined, _flat(estimates) | more
+        paired = _paired(measures)
+        if first := self._baselines.get(self._key):
+            estimates |= {name: change(first["paired"][name], now) for name, now in paired.items()}
+        else:
+            first = {"step": state.global_step, "paired": paired}
+            self._baselines = self._baselines | {self._key: first}  # a settled state holds the old
+        more = {"prompts": len(self._prompts), "fingerprint": self._fingerprint}
+        more |= {"change_since": first["step"]} if first["step"] else {}
+        return examined, _flat(estimates) | more | {"seconds": time.perf_counter() - start}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": self._fingerprint, "first": self._first}
+        return {"baselines": self._baselines}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        if state and state["fingerprint"] == self._fingerprint:
-            self._first = state["first"]
-        else:
-            self._warn("The held-out prompts have changed, so no change since step 0 is given.")
+        self._baselines = (state or {}).get("baselines", {})
+
+
+def _paired(measures: Measures) -> Measures:
+    """The measures whose change is given, under its name: the headline, and each of several
+    rewards."""
+    rewards = {f"change/{n}": each for n, each in measures.items() if n.startswith("rewards/")}
+    return {"change": next(iter(measures.values()))} | (rewards if len(rewards) > 1 else {})
 
 
 def _flat(estimates: dict[str, Estimate]) -> dict[str, float | None]:

@@ -1,19 +1,46 @@
 """How an evaluation ranks among the run's others, and whether patience has run out."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from umbel.config import Config
 from umbel.errors import InputError, suggestion
+from umbel.evaluation.baselines import comparable
 from umbel.logs import Line
+from umbel.training.checkpoints import Checkpoint
+
+_NO_MEASURES = "eval/low/", "eval/high/", "eval/fingerprint", "eval/change_since", "step"
+
+
+class Best(NamedTuple):
+    value: float  # of the metric
+    caveat: str  # empty, unless it is no better than the model that its baseline measured
+
+
+def how_good(best: Checkpoint, lines: Iterable[Line]) -> Best:
+    """`lines` are the run's metrics."""
+    metric, merit = best.state["metric"], best.state["merit"]
+    values = {line["step"]: line.get(metric) for line in comparable(lines, best.baseline)}
+    sign, since = 1 if values.get(best.step, merit) == merit else -1, best.baseline[1]
+    if (first := values.get(since)) is None or sign * first < merit:
+        return Best(sign * merit, "")
+    rival = f"the model of step {since}, the baseline" if since else "the untrained model"
+    return Best(sign * merit, f"By {metric}, no checkpoint is better than {rival}.")
 
 
 class Standing:
-    def __init__(self, config: Config) -> None:
+    """Give it only evaluations that have one baseline."""
+
+    def __init__(self, config: Config, earlier: Iterable[Line] = ()) -> None:
         settings = config.evaluation
         self.metric = settings.metric or ("eval/loss" if config.offline else "eval/reward")
         lower = settings.lower_is_better
         self._sign = -1 if (self.metric == "eval/loss" if lower is None else lower) else 1
         self._patience = settings.patience
         self._best: float | None = None
-        self._since_best = 0
+        self._since_best, self._step = 0, -1
+        for line in earlier:
+            self.observe(line)
 
     @property
     def exhausted(self) -> bool:
@@ -26,14 +53,15 @@ class Standing:
 
     def require_metric(self, line: Line) -> None:
         if self.metric not in line:
-            known = [key for key in line if not key.startswith(("eval/low/", "eval/high/", "step"))]
+            known = [key for key in line if not key.startswith(_NO_MEASURES)]
             raise InputError(
                 f"evaluation.metric: there is no {self.metric!r}. Choose from "
                 f"{', '.join(known)}.{suggestion(self.metric, known)}"
             )
 
     def observe(self, line: Line) -> None:
-        if (merit := self.merit(line)) is not None:
+        if (merit := self.merit(line)) is not None and line["step"] != self._step:
+            self._step = line["step"]
             improved = self._best is None or merit > self._best
             self._best = merit if improved else self._best
             self._since_best = 0 if improved else self._since_best + 1

@@ -17,7 +17,6 @@ from umbel.monitoring.lines import group_lines
 from umbel.monitoring.listener import Control, Finding, Listener, Record
 from umbel.monitoring.report.refreshing import Refresher
 from umbel.monitoring.tracking import Tracking
-from umbel.rewards.scoring import Scorer
 
 
 def checked_listeners(listeners: Any) -> list[Listener]:
@@ -33,7 +32,7 @@ class Audience:
     def __init__(
         self,
         config: Config,
-        scorer: Scorer,
+        diagnosis: Diagnosis,
         folder: RunFolder,
         display: Display,
         listeners: Sequence[Listener],
@@ -42,7 +41,7 @@ class Audience:
         self._folder, self._display = folder, display
         display.configure(config)
         self._groups_per_step = config.logging.groups
-        self._diagnosis = Diagnosis(config, scorer.weights, scorer.main)
+        self._diagnosis = diagnosis
         trackers = [
             Tracking(name, config, folder, display.warn)
             for name in dict.fromkeys(config.logging.report_to)
@@ -52,24 +51,23 @@ class Audience:
 
     @contextmanager
     def attending(self, control: Control) -> Iterator[None]:
-        if self._folder.is_open:  # resumed
-            self._diagnosis.recall_findings(read_lines(self._folder.path / FINDINGS))
         with ExitStack() as stack:
             for listener in self._listeners:
                 listener.on_start(control)
                 stack.callback(self._end, listener)
             yield
 
-    def recall(self, line: Line) -> None:
-        """A line of the metrics from before the run was resumed."""
-        self._diagnosis.recall(line)
-        self._display.recall(line)
+    def recall(self, lines: Sequence[Line], since: int) -> None:
+        """The metrics from before the run was resumed. Scores compare from step `since` on."""
+        self._diagnosis.recall(lines, read_lines(self._folder.path / FINDINGS), since)
+        for line in lines:
+            self._display.recall(line)
 
     def write(self, record: Record) -> list[Finding]:
         kept = self._groups_per_step if record.split == "train" else None
         self._folder.append(COMPLETIONS, group_lines(record)[:kept])
         self._folder.append(METRICS, [record.metrics])
-        if findings := self._diagnosis.observe(plain(record.metrics)):
+        if findings := self._diagnosis.observe(plain(record.metrics), record.groups):
             self._folder.append(FINDINGS, map(asdict, findings))
         return findings
 

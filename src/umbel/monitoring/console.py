@@ -8,7 +8,7 @@ from umbel.config import Config
 from umbel.logs import Line, is_evaluation
 from umbel.monitoring.listener import Control, Finding, Listener, Record, is_due
 from umbel.monitoring.progress import Bar
-from umbel.monitoring.verdict import held_out_verdict, measures, shown
+from umbel.monitoring.verdict import held_out_verdict, measures, reward_changes, shown
 from umbel.objective.advantages import spread
 from umbel.terminal import Voice, one_line
 
@@ -90,7 +90,8 @@ class Display(Voice, Listener):
         width = max(len(name) for name, _ in others)
         self.say("\n".join(f"  {name:<{width}}  {value}" for name, value in others))
         if line.get("eval/change") is not None and line["step"] < self._steps:
-            self.say(held_out_verdict(line).text)  # the last one is the run's verdict
+            # The last one is the run's verdict.
+            self.say("\n  ".join([held_out_verdict(line).text, *reward_changes(line)]))
 
     def _show_group(self, record: Record) -> None:
         """The group that teaches most: its best and its worst completions."""

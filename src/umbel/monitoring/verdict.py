@@ -12,40 +12,58 @@ class Verdict(NamedTuple):
     text: str
 
 
-def verdict(lines: Sequence[Line]) -> Verdict:
-    """From all of a run's metrics."""
+def verdict(lines: Sequence[Line], since: int = 1) -> Verdict:
+    """From all of a run's metrics. Training scores compare from step `since` on."""
     evaluations = [line for line in lines if is_evaluation(line)]
     if evaluations and evaluations[-1].get("eval/change") is not None:
         return held_out_verdict(evaluations[-1])
-    steps = [line for line in lines if not is_evaluation(line)]
+    steps = [line for line in lines if not is_evaluation(line) and line["step"] >= since]
     unchecked = "Nothing held out has been compared yet"
     if not evaluations:
         unchecked = "Nothing is held out to confirm that: set data.eval"
-    trend = History(steps).trend("reward")
+    trend, when = History(steps).trend("reward"), _since(since - 1)
     if not trend or steps[-1].get("entropy") is None:  # offline, the reward is the data's
         hint = "" if evaluations else " Set data.eval to measure it."
-        return Verdict("unclear", f"There is too little to tell whether it learns.{hint}")
+        return Verdict("unclear", f"There is too little{when} to tell whether it learns.{hint}")
     moved = ("rose" if trend.gain > 0 else "fell") if trend.is_clear else "went, within noise,"
-    text = f"The training reward {moved} from {shown(trend.before)} to {shown(trend.after)}."
+    text = f"The training reward {moved} from {shown(trend.before)} to {shown(trend.after)}{when}."
     return Verdict("unclear", f"{text} {unchecked}.")
 
 
 def held_out_verdict(evaluation: Line) -> Verdict:
     name = "loss" if "eval/loss" in evaluation else "reward"
-    after, change = evaluation[f"eval/{name}"], evaluation["eval/change"]
-    low, high = evaluation["eval/low/change"], evaluation["eval/high/change"]
-    span = f"from {shown(after - change)} to {shown(after)}"
+    when = _since(evaluation.get("eval/change_since", 0))
+    direction, text = _movement(evaluation, name, "change", when)
+    outcome = "better" if (direction > 0) == (name == "reward") else "worse"
+    return Verdict(outcome if direction else "unclear", f"Held-out {name} {text}")  # type: ignore[arg-type]
+
+
+def reward_changes(evaluation: Line) -> list[str]:
+    """Where there are several rewards, a sentence on each."""
+    prefix = "eval/change/"
+    names = [key.removeprefix(prefix) for key in evaluation if key.startswith(prefix)]
+    return [
+        f"{name} {_movement(evaluation, name, f'change/{name}')[1]}"
+        for name in names
+        if evaluation[prefix + name] is not None
+    ]
+
+
+def _movement(evaluation: Line, name: str, key: str, when: str = "") -> tuple[float, str]:
+    """The change if it is beyond noise, else 0; and the rest of a sentence that says so."""
+    after, change = evaluation[f"eval/{name}"], evaluation[f"eval/{key}"]
+    low, high = evaluation[f"eval/low/{key}"], evaluation[f"eval/high/{key}"]
+    span = f"from {shown(after - change)} to {shown(after)}{when}"
     if low is None:
-        return Verdict("unclear", f"Held-out {name} went {span}. One prompt cannot show a change.")
+        return 0, f"went {span}. One prompt cannot show a change."
     interval = f"{change:+.3g}, 95% interval {low:+.3g} to {high:+.3g}"
     if low <= 0 <= high:
-        return Verdict(
-            "unclear", f"Held-out {name} went {span}, which is within noise ({interval})."
-        )
-    return Verdict(
-        "better" if (change > 0) == (name == "reward") else "worse",
-        f"Held-out {name} {'rose' if change > 0 else 'fell'} {span} ({interval}).",
-    )
+        return 0, f"went {span}, which is within noise ({interval})."
+    return change, f"{'rose' if change > 0 else 'fell'} {span} ({interval})."
+
+
+def _since(step: int) -> str:
+    return f" since the new baseline at step {step}" if step else ""
 
 
 def measures(evaluation: Line) -> dict[str, str]:
@@ -54,7 +72,7 @@ def measures(evaluation: Line) -> dict[str, str]:
     rewards = [name for name in names if name.startswith("rewards/")]
     found = {}
     for name in names or ["reward"]:
-        if name == "change" or rewards == [name]:
+        if name.startswith("change") or rewards == [name]:
             continue
         value, low, high = (evaluation.get(f"eval/{p}{name}") for p in ("", "low/", "high/"))
         interval = "" if low is None else f" [{shown(low)}, {shown(high)}]"

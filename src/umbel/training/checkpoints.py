@@ -30,6 +30,11 @@ class Checkpoint:
     def step(self) -> int:
         return self.state["step"]
 
+    @property
+    def baseline(self) -> list[Any]:
+        """Of the evaluation that gave its merit. Only merits with one baseline compare."""
+        return self.state.get("baseline") or [None, 0]
+
     def verify(self) -> None:
         for name, checksum in self.files.items():
             if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
@@ -90,14 +95,8 @@ class Checkpoints:
         return None
 
     def best(self) -> Checkpoint | None:
-        """By the metric that the run last used. Of equals, the earliest."""
-        found = self.readable()
-        ranked = [
-            each
-            for each in found
-            if each.state["merit"] is not None and each.state["metric"] == found[-1].state["metric"]
-        ]
-        return max(ranked, key=lambda each: each.state["merit"], default=None)
+        """By the metric and the baseline that the run last used. Of equals, the earliest."""
+        return _best(self.readable())
 
     def write(self, state: dict[str, Any], fill: Callable[[Path], None], keep: int) -> Path:
         """`fill` writes the tensors, unless this step's are there already."""
@@ -111,12 +110,26 @@ class Checkpoints:
                 fill(partial)
                 files = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
                 (partial / STATE).write_text(json.dumps(_sealed(state, files)), encoding="utf-8")
-        best = self.best()
+        found = self.readable()
+        # The best before the scoring last changed stays too: nothing since compares with it.
+        earlier = [each for each in found if each.baseline != found[-1].baseline]
+        best = [each.path for each in (_best(found), _best(earlier)) if each]
         with writing(self._folder):
             for old in self.paths()[:-keep]:
-                if not best or old != best.path:
+                if old not in best:
                     remove(old)
         return path
+
+
+def _best(found: list[Checkpoint]) -> Checkpoint | None:
+    ranked = [each for each in found if are_rivals(each.state, found[-1].state)]
+    return max(ranked, key=lambda each: each.state["merit"], default=None)
+
+
+def are_rivals(state: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether `state` has a merit, and of the kind that `other` is ranked by."""
+    same = all(state.get(key) == other.get(key) for key in ("metric", "baseline"))
+    return same and state["merit"] is not None
 
 
 def _sealed(state: dict[str, Any], files: dict[str, int]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from umbel.errors import InputError
 from umbel.folder import CONFIG, RunFolder
 from umbel.model.reference import Reference
 from umbel.signals import uninterrupted
-from umbel.training.checkpoints import Checkpoint, Checkpoints
+from umbel.training.checkpoints import Checkpoint, Checkpoints, are_rivals
 from umbel.training.optimizer import Optimizer
 from umbel.training.tensor_files import read_tensors, write_tensors
 
@@ -49,9 +49,8 @@ class Keeper:
             return True
         if state["merit"] is None:
             return False
-        best = self._checkpoints.best()
-        rival = best and best.state["metric"] == state["metric"] and best.state
-        return not rival or state["merit"] > rival["merit"]
+        kept = (each.state for each in self._checkpoints.readable())
+        return all(state["merit"] > each["merit"] for each in kept if are_rivals(each, state))
 
     def save(self, state: dict[str, Any]) -> Path | None:
         """`state` describes the weights as they are now. `None` if there was nothing to write."""

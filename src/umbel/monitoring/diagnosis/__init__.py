@@ -1,13 +1,15 @@
 """Read a run's metrics as they come, and say once what is going wrong."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 
 from umbel.config import Config
+from umbel.groups import ScoredGroup
 from umbel.logs import Line, is_evaluation
 from umbel.monitoring.diagnosis import gaming, signal, stability
+from umbel.monitoring.diagnosis.endings import Endings
 from umbel.monitoring.diagnosis.evidence import Evidence, Rule
-from umbel.monitoring.history import History
 from umbel.monitoring.listener import Finding
+from umbel.rewards.scoring import Scorer
 
 _OF_UPDATES: tuple[Rule, ...] = (
     stability.kl,
@@ -20,29 +22,36 @@ _OF_SAMPLES: tuple[Rule, ...] = (
     signal.saturated,
     signal.no_signal,
     signal.cut_off,
+    signal.overrun,
     stability.collapse,
     gaming.main_reward_left_behind,
     gaming.length,
     gaming.repetition,
 )
+_OF_SCORES = "no_signal", "saturated", "hacking"  # news again after a new baseline
 
 
 class Diagnosis:
-    def __init__(self, config: Config, weights: Mapping[str, float], main: str) -> None:
-        self._evidence = Evidence(config, weights, main, History())
+    def __init__(self, config: Config, scorer: Scorer, endings: Endings) -> None:
+        self._evidence = Evidence(config, scorer.weights, scorer.main, endings)
         self._raised: set[tuple[str, str]] = set()
 
-    def recall(self, line: Line) -> None:
-        if not is_evaluation(line):
-            self._evidence.history.add(line)
+    def recall(self, lines: Iterable[Line], findings: Iterable[Line], since: int) -> None:
+        """What a resumed run logged. Its scores compare from step `since` on."""
+        self._evidence.since = since
+        for line in lines:
+            self._add(line)
+        self._raised |= {
+            (finding["kind"], finding["subject"])
+            for finding in findings
+            if finding["step"] >= since or finding["kind"] not in _OF_SCORES
+        }
 
-    def recall_findings(self, findings: Iterable[Line]) -> None:
-        self._raised |= {(finding["kind"], finding["subject"]) for finding in findings}
-
-    def observe(self, line: Line) -> list[Finding]:
-        """What this line of the metrics shows for the first time."""
+    def observe(self, line: Line, groups: Sequence[ScoredGroup]) -> list[Finding]:
+        """What this line of the metrics, and its groups, show for the first time."""
         evidence, config = self._evidence, self._evidence.config
-        self.recall(line)
+        self._add(line)
+        evidence.groups = groups
         if is_evaluation(line):
             found = [] if config.offline else list(gaming.held_out_left_behind(evidence, line))
         else:
@@ -55,3 +64,9 @@ class Diagnosis:
                 self._raised.add(key)
                 new.append(finding)
         return new
+
+    def _add(self, line: Line) -> None:
+        if not is_evaluation(line):
+            self._evidence.whole_run.add(line)
+            if line["step"] >= self._evidence.since:
+                self._evidence.history.add(line)

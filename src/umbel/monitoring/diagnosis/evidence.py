@@ -1,22 +1,28 @@
 """What every rule of the diagnosis is given."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from umbel.config import Config
 from umbel.config.monitoring import Kind
+from umbel.groups import ScoredGroup
+from umbel.monitoring.diagnosis.endings import Endings
 from umbel.monitoring.history import History
 from umbel.monitoring.listener import Finding
 
 Findings = Iterator[Finding]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evidence:
     config: Config
     weights: Mapping[str, float]  # of the rewards, by name
     main: str
-    history: History
+    endings: Endings
+    since: int = 1  # the first step whose scores compare with today's
+    history: History = field(default_factory=History)  # from that step on
+    whole_run: History = field(default_factory=History)  # for what no score enters
+    groups: Sequence[ScoredGroup] = ()  # of the latest line
 
     @property
     def early_steps(self) -> int:

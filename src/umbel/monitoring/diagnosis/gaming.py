@@ -1,8 +1,14 @@
 """Rules about a reward that rises for the wrong reason."""
 
+from statistics import fmean
+
 from umbel.logs import Line
+from umbel.monitoring.diagnosis.advice import either
 from umbel.monitoring.diagnosis.evidence import Evidence, Findings
 from umbel.monitoring.history import History, Trend
+from umbel.objective.advantages import scored
+from umbel.rewards import repetition as repetition_reward
+from umbel.rewards.builtin.base import Builtin
 
 _FEWEST_STEPS = 20  # many healthy runs learn the format first
 
@@ -16,7 +22,7 @@ def held_out_left_behind(evidence: Evidence, evaluation: Line) -> Findings:
             f"Possible reward hacking: the training reward rose from {rise.before:.3g} to "
             f"{rise.after:.3g}, but the held-out one changed by {evaluation['eval/change']:+.3g}.",
             "The model is learning something that pays on the training rows alone.",
-            "Read the groups in the report. Put more varied rows in data.train, or lower epochs.",
+            "Read the groups in the report. Put more varied rows in data.train.",
         )
 
 
@@ -41,8 +47,12 @@ def main_reward_left_behind(evidence: Evidence) -> Findings:
             f"Possible reward hacking: the reward rose from {rise.before:.3g} to {rise.after:.3g}, "
             f"but {main!r} only went from {own.before:.3g} to {own.after:.3g}.",
             f"The gain comes from {other!r}, which is easier to earn.",
-            f"Lower rewards.{list(evidence.weights).index(other)}.weight, or set scoring.combine "
-            f'= "product". If {main!r} is not the one that matters, set scoring.main.',
+            either(
+                f"bring rewards.{list(evidence.weights).index(other)}.weight nearer to 0",
+                _can_multiply(evidence) and 'set scoring.combine = "product"',
+                not evidence.config.scoring.main
+                and f"if {main!r} is not the one that matters, set scoring.main",
+            ),
             main,
         )
 
@@ -59,7 +69,10 @@ def length(evidence: Evidence) -> Findings:
             "length",
             f"Length is running away: completions grew from {before:.0f} to {after:.0f} tokens.",
             "A reward pays for length, or nothing charges for it.",
-            'Add the built-in "length" to rewards, and look for one that padding can raise.',
+            either(
+                f"{_charge(evidence, 'length')} with options.max = {round(before)}",
+                "change the reward that padding can raise",
+            ),
         )
 
 
@@ -72,8 +85,35 @@ def repetition(evidence: Evidence) -> Findings:
             f"Repetition is running away: {after:.0%} of the text repeats itself, up from "
             f"{before:.0%}.",
             "A reward pays each time something is said, or the model is degenerating.",
-            'Add the built-in "repetition" to rewards, or lower optimizer.learning_rate.',
+            either(
+                "make the rewards pay only once for a thing said",
+                _repeats_words(evidence) and _charge(evidence, "repetition"),
+                "lower optimizer.learning_rate",
+            ),
         )
+
+
+def _charge(evidence: Evidence, builtin: str) -> str:
+    """Advise a built-in, or more of it where the run has it."""
+    for number, reward in enumerate(evidence.config.rewards):
+        if builtin in (reward.use, isinstance(reward.use, Builtin) and reward.use.__name__):
+            return f"raise rewards.{number}.weight"
+    return f'add the built-in "{builtin}" to rewards'
+
+
+def _repeats_words(evidence: Evidence) -> bool:
+    """The built-in does not see what repeats within a word."""
+    texts = [each.text for group in evidence.groups for each in group.completions]
+    return fmean(scored(repetition_reward()(texts))) < 0.8
+
+
+def _can_multiply(evidence: Evidence) -> bool:
+    config = evidence.config
+    scores = (
+        s for group in evidence.groups for each in group.rewards.values() for s in scored(each)
+    )
+    signed = any(r.weight < 0 or r.normalize in ("group", "batch") for r in config.rewards)
+    return config.scoring.combine in ("sum", "mean") and not signed and min(scores, default=0) >= 0
 
 
 def _rise(history: History) -> Trend | None:

@@ -2,9 +2,10 @@
 
 from statistics import median
 
+from umbel.monitoring.diagnosis.advice import either
 from umbel.monitoring.diagnosis.evidence import Evidence, Findings
 
-_GENTLER = "Lower optimizer.learning_rate"
+_GENTLER = "lower optimizer.learning_rate"
 
 
 def collapse(evidence: Evidence) -> Findings:
@@ -29,25 +30,29 @@ def collapse(evidence: Evidence) -> Findings:
         "collapse",
         f"Mode collapse: {seen}",
         "The model has stopped exploring, or one answer earns the reward everywhere.",
-        f"{_GENTLER}, or raise objective.entropy_bonus, objective.beta or sampling.temperature.",
+        either(
+            _GENTLER,
+            "raise objective.entropy_bonus",
+            same >= 0.9 and "make the rewards ask each prompt for its own answer",
+        ),
     )
 
 
 def kl(evidence: Evidence) -> Findings:
     # The median: a single token can make one step's estimate huge.
-    values = evidence.history.latest("kl", 3)
+    values = evidence.whole_run.latest("kl", 3)
     if len(values) == 3 and median(values) > 1:
         yield evidence.finding(
             "kl",
             f"The KL to the reference is too high: {median(values):.3g} a token.",
             "The model has moved far from where it began.",
-            f"Raise objective.beta. {_GENTLER}.",
+            either(_GENTLER, "raise objective.beta"),
         )
 
 
 def clipping(evidence: Evidence) -> Findings:
     objective = evidence.config.objective
-    share = evidence.history.lately("clip_ratio", evidence.early_steps)
+    share = evidence.whole_run.lately("clip_ratio", evidence.early_steps)
     # Only updates after a batch's first can clip. GSPO's narrow bounds are meant to bind often.
     possible = 1 - 1 / objective.updates_per_step
     if share > possible * (0.3 if objective.ratio == "token" else 0.95):
@@ -55,12 +60,16 @@ def clipping(evidence: Evidence) -> Findings:
             "clipping",
             f"The clip ratio is too high: {share:.0%} of tokens are clipped.",
             "The model moves so far within a batch that its later updates are largely wasted.",
-            f"{_GENTLER}, objective.iterations or objective.updates.",
+            either(
+                _GENTLER,
+                objective.iterations > 1 and "lower objective.iterations",
+                objective.updates > 1 and "lower objective.updates",
+            ),
         )
 
 
 def spike(evidence: Evidence) -> Findings:
-    history = evidence.history
+    history, config = evidence.history, evidence.config
     norm = history.now.get("grad_norm")
     earlier = [value for value in history.latest("grad_norm", 30)[1:] if value > 0]
     if norm is None:
@@ -69,11 +78,20 @@ def spike(evidence: Evidence) -> Findings:
         seen = f"A gradient spike: its norm was {norm:.3g}, where {median(earlier):.3g} is usual."
     else:
         return
+    # Divided by their spread, scores of any size give the same gradient.
+    objective = config.objective
+    is_unscaled = objective.scale == "none"
+    scale = "batch" if objective.baseline == "batch" else "group"
     yield evidence.finding(
         "spike",
         seen,
         "An extreme score, a very unlikely token or too high a rate can each do that.",
-        f"{_GENTLER} or optimizer.max_grad_norm, and bound the rewards.",
+        either(
+            is_unscaled and "bound the rewards",
+            is_unscaled and objective.baseline != "none" and f'set objective.scale = "{scale}"',
+            norm is None and config.dtype == "float16" and 'set dtype = "float32"',
+            (norm is None or not is_unscaled) and _GENTLER,
+        ),
     )
 
 
@@ -86,16 +104,21 @@ def forgetting(evidence: Evidence) -> Findings:
             f"The model is forgetting: its loss on general text rose from {loss - rise:.2f} to "
             f"{loss:.2f}.",
             "Training is overwriting what it knew.",
-            f"{_GENTLER}, raise objective.beta, or add [lora].",
+            either(_GENTLER),
         )
 
 
 def sampler_gap(evidence: Evidence) -> Findings:
-    gap = evidence.history.lately("sampler_gap", evidence.early_steps)
-    if gap > 0.1 and not evidence.config.objective.corrects:
+    config, gap = evidence.config, evidence.whole_run.lately("sampler_gap", evidence.early_steps)
+    fixes = (
+        config.objective.surrogate != "listwise" and 'set objective.correction = "truncate"',
+        config.dtype != "float32" and 'set dtype = "float32"',
+        config.sampling.engine != "builtin" and 'set sampling.engine = "builtin"',
+    )
+    if gap > 0.1 and not config.objective.corrects and any(fixes):
         yield evidence.finding(
             "sampler_gap",
             f"The sampler's log-probs differ from the trainer's by {gap:.2f} a token.",
             "They round differently, so the gradient is biased.",
-            'Set objective.correction = "truncate", or dtype = "float32".',
+            either(*fixes),
         )

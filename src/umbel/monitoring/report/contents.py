@@ -1,18 +1,21 @@
 """What the report shows of a run. Its size is bounded, however long the run is."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from umbel.config.differences import flattened, shown
+from umbel.evaluation.baselines import comparable, is_score, stages_of, training_stage
+from umbel.evaluation.standing import how_good
 from umbel.folder import COMPLETIONS, FINDINGS, METRICS, read_about, read_settings
 from umbel.logs import Line, is_evaluation, lines_of_step, read_lines, total_seconds
-from umbel.monitoring.verdict import measures, verdict
+from umbel.monitoring.report.curves import curves, held_out_scale, score_curves
+from umbel.monitoring.verdict import measures, reward_changes, verdict
 from umbel.terminal import printable
+from umbel.training.checkpoints import Checkpoints
 
-_POINTS = 500  # in a curve
 _STEPS, _GROUPS_A_STEP, _COMPLETIONS_A_GROUP, _HELD_OUT_PROMPTS = 40, 4, 16, 64
 _CHARACTERS = 3000  # of one text
 
@@ -21,24 +24,33 @@ def run_contents(path: Path) -> dict[str, Any]:
     about, settings = read_about(path), read_settings(path)
     lines = list(read_lines(path / METRICS))
     steps = [line for line in lines if not is_evaluation(line)]
-    evaluations = [line for line in lines if is_evaluation(line)]
+    evaluations, stages = comparable(lines), stages_of(about)
     ends = evaluations[:1] + evaluations[1:][-1:]
+    last_step = steps[-1]["step"] if steps else 0
+    stage = training_stage(stages, last_step)
     return {
         "name": printable(settings.get("logging", {}).get("name") or path.resolve().name),
         "model": printable(settings["model"]["path"]),
         "status": about.get("status"),
         "path": about.get("path"),
-        "step": steps[-1]["step"] if steps else 0,
+        "step": last_step,
         "steps": settings.get("steps"),
         "seconds": total_seconds(lines),
         "offline": not settings.get("rewards"),
-        "verdict": verdict(lines)._asdict(),
+        "verdict": verdict(lines, stage["step"])._asdict(),
+        "details": [*map(printable, reward_changes(ends[-1]) if ends else ()), *_best(path, lines)],
+        "stage": [each for each in stages if each["step"] <= max(last_step, 1)][-1],
         "diagnosed": "diagnosis" in settings,
         "findings": list(read_lines(path / FINDINGS)),
-        "curves": _curves(steps) | _curves(evaluations),
+        "curves": {key: curve for key, curve in curves(steps).items() if not is_score(key)},
+        "scores": score_curves(lines, stages, settings),
         "evaluations": [
-            {"step": line["step"], "measures": measures(line)}
-            | {"groups": _groups(path, line["step"], "eval", _HELD_OUT_PROMPTS)}
+            {
+                "step": line["step"],
+                "measures": measures(line),
+                "scale": held_out_scale(line, settings),
+            }
+            | {"groups": _held_out_groups(path, line, lines)}
             for line in ends
         ],
         "groups": [
@@ -50,17 +62,13 @@ def run_contents(path: Path) -> dict[str, Any]:
     }
 
 
-def _curves(lines: Sequence[Line]) -> dict[str, list[list[float]]]:
-    """By key, the steps and the values. Neighbours are averaged, but a spike stays a spike."""
-    curves = {}
-    for key in dict.fromkeys(key for line in lines for key in line if key != "step"):
-        points = [(line["step"], line[key]) for line in lines if line.get(key) is not None]
-        size, merge = max(1, -(-len(points) // _POINTS)), max if key == "grad_norm" else fmean
-        runs = [points[start : start + size] for start in range(0, len(points), size)]
-        values = [float(f"{merge([value for _, value in run]):.5g}") for run in runs]
-        if values:
-            curves[key] = [[run[-1][0] for run in runs], values]
-    return curves
+def _best(path: Path, lines: Sequence[Line]) -> list[str]:
+    if not (best := Checkpoints(path).best()):
+        return []
+    value, caveat = how_good(best, lines)
+    where = f"{best.path.parent.name}/{best.path.name}"
+    text = f"The best checkpoint is {where}, with {best.state['metric']} {value:.3f}. {caveat}"
+    return [printable(text.strip())]
 
 
 def _spread_out(lines: Sequence[Line], count: int) -> Sequence[Line]:
@@ -69,9 +77,17 @@ def _spread_out(lines: Sequence[Line], count: int) -> Sequence[Line]:
     return [lines[round(n * (len(lines) - 1) / (count - 1))] for n in range(count)]
 
 
-def _groups(path: Path, step: int, split: str, count: int) -> list[Line]:
+def _held_out_groups(path: Path, evaluation: Line, lines: Sequence[Line]) -> list[Line]:
+    """A step at which the scoring changed has the groups of two evaluations."""
+    step, count = evaluation["step"], evaluation.get("eval/prompts", _HELD_OUT_PROMPTS)
+    earlier = takewhile(lambda line: line is not evaluation, lines)
+    skipped = sum(line.get("eval/prompts", 0) for line in earlier if line["step"] == step)
+    return _groups(path, step, "eval", min(count, _HELD_OUT_PROMPTS), skipped)
+
+
+def _groups(path: Path, step: int, split: str, count: int, skipped: int = 0) -> list[Line]:
     lines = (line for line in lines_of_step(path / COMPLETIONS, step) if line["split"] == split)
-    return [_group(line) for line in islice(lines, count)]
+    return [_group(line) for line in islice(lines, skipped, skipped + count)]
 
 
 def _group(line: Line) -> Line:

@@ -4,11 +4,12 @@ import base64
 import hashlib
 import html
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from umbel.evaluation.baselines import HELD_OUT, TRAINING, differing
 from umbel.monitoring.report.contents import run_contents
 
 _PAGE = """\
@@ -20,7 +21,7 @@ _PAGE = """\
   content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
 <title>{title} · umbel</title>
 <style>{style}</style>
-<main><noscript>{verdicts}</noscript></main>
+<main data-notice="{notice}"><noscript>{verdicts} {notice}</noscript></main>
 <script id="runs" type="application/json">{runs}</script>
 <script>{script}</script>
 </html>
@@ -35,6 +36,7 @@ def page_of(runs: Sequence[dict[str, Any]]) -> str:
     names = [run["name"] for run in runs]
     for number, run in enumerate(runs, 1):
         run["name"] += f" ({number})" if names.count(run["name"]) > 1 else ""
+    notice = comparison_notice(runs)
     licence = f"/* uPlot\n{_asset('uplot/LICENSE')}*/\n"
     script = licence + _asset("uplot/uPlot.iife.min.js") + _asset("report.js")
     return _PAGE.format(
@@ -42,9 +44,41 @@ def page_of(runs: Sequence[dict[str, Any]]) -> str:
         title=html.escape(" and ".join(names)),
         style=_asset("uplot/uPlot.min.css") + _asset("report.css"),
         verdicts=html.escape(" ".join(run["verdict"]["text"] for run in runs)),
+        notice=html.escape(notice),
         runs=json.dumps(runs, separators=(",", ":")).replace("<", "\\u003c"),  # no `</script>`
         script=script,
     )
+
+
+def comparison_notice(runs: Sequence[dict[str, Any]]) -> str:
+    """Why several runs' scores do not compare. Empty if they do."""
+    stages = [run["stage"] for run in runs]
+    if len(runs) > 1 and not all("rewards" in stage for stage in stages):
+        return (
+            "A run here is older than fingerprints, so nothing shows that these runs had the same "
+            "rewards and rows. To compare them, run umbel eval on each with the same --config."
+        )
+    # A run that holds nothing out has no held-out scores to be compared.
+    evaluated = [run["stage"] for run in runs if run["evaluations"]]
+    causes = {"training": differing(stages, TRAINING), "held-out": differing(evaluated, HELD_OUT)}
+    if not (scores := " and ".join(name for name, cause in causes.items() if cause)):
+        return ""
+    names = [*TRAINING, *["held_out"] * bool(differing(evaluated, ["held_out"]))]
+    return (
+        f"These runs differ in {differing(stages, names)}, so their {scores} scores do not "
+        "compare, and are shown apart."
+    )
+
+
+def summary(runs: Sequence[dict[str, Any]]) -> Iterator[tuple[str, str | None]]:
+    """The top of the page for a terminal: lines, each with its style."""
+    for run in runs:
+        yield f"{run['name']}: {run['verdict']['text']}", "bold"
+        yield from ((f"  {detail}", None) for detail in run["details"])
+        for finding in run["findings"]:
+            yield "- Step {step}: {seen} {cause} {fix}".format(**finding), "yellow"
+    if notice := comparison_notice(runs):
+        yield notice, "yellow"
 
 
 def _asset(name: str) -> str:

@@ -30,6 +30,8 @@ class Refresher(Listener):
         if self._folder.is_open and (run := self._write()) and status == "finished":
             findings = f" with {counted(len(run['findings']), 'finding')}" * bool(run["findings"])
             self._voice.say(run["verdict"]["text"], "bold")
+            for detail in run["details"]:
+                self._voice.say(f"  {detail}")
             self._voice.say(f"The report{findings} is {self._folder.path / REPORT}")
 
     def _write(self) -> dict[str, Any] | None:

@@ -54,7 +54,11 @@
     ];
     const text = (several ? `${run.name}: ` : "") + run.verdict.text;
     return [
-      make(`div.card.verdict.${run.verdict.outcome}`, make("p", text), make("p.soft", facts.join(" · "))),
+      make(
+        `div.card.verdict.${run.verdict.outcome}`,
+        [text, ...run.details].map((sentence) => make("p", sentence)),
+        make("p.soft", facts.join(" · ")),
+      ),
       ...run.findings.map((finding) =>
         make(
           "div.card.finding",
@@ -66,27 +70,42 @@
     ];
   }
 
-  // The lines of one chart: each run's training curve, and its held-out one with the interval.
+  const grouped = (items, keyOf) =>
+    [...new Set(items.map(keyOf))].map((key) => items.filter((item) => keyOf(item) === key));
+
+  // The lines for one metric: each run's training curve, and its held-out one with the interval.
+  // A score has a line for each stretch of the run that has a baseline of its own.
   function linesOf(key) {
     const held = !["seconds", "flat_groups"].includes(key);
     return runs.flatMap((run, n) => {
       const prefix = several ? `${run.name} ` : "";
       const colour = (offset) => COLOURS[(several ? n : offset) % COLOURS.length];
-      const lines = [
-        { label: `${prefix}training`, curve: run.curves[key === "pass@1" ? "passed" : key], colour: colour(0) },
-        {
-          label: `${prefix}held out`,
-          curve: held && run.curves[`eval/${key}`],
-          colour: colour(1),
-          band: ["high", "low"].map((end) => run.curves[`eval/${end}/${key}`]),
-        },
+      const stretches = (label, name, options) => {
+        const found = run.scores.filter((stretch) => stretch.curves[name]);
+        return found.map(({ scale, steps, curves }, index) => ({
+          label: prefix + label + (found.length > 1 ? `, steps ${steps.join(" to ")}` : ""),
+          curve: curves[name],
+          scale: run.curves[key] ? undefined : scale,
+          earlier: index < found.length - 1 ? `${n} ${index}` : "",
+          ...options(curves),
+        }));
+      };
+      const band = (curves) => ["high", "low"].map((end) => curves[`eval/${end}/${key}`]);
+      return [
+        ...(run.curves[key] ? [{ label: `${prefix}training`, curve: run.curves[key], colour: colour(0) }] : []),
+        ...stretches("training", key === "pass@1" ? "passed" : key, () => ({ colour: colour(0) })),
+        ...stretches("held out", held && `eval/${key}`, (curves) => ({ colour: colour(1), band: band(curves) })),
+        ...stretches("by length alone", key === "ranking_accuracy" && "eval/length_accuracy", () => ({ colour: COLOURS[5] })),
       ];
-      if (key === "ranking_accuracy") {
-        const curve = run.curves["eval/length_accuracy"];
-        lines.push({ label: `${prefix}by length alone`, curve, colour: COLOURS[5] });
-      }
-      return lines.filter((line) => line.curve);
     });
+  }
+
+  // One chart, unless two of its scores mean different things.
+  function apart(lines) {
+    const scores = lines.filter((line) => line.scale);
+    const charts = grouped(scores, (line) => line.scale + line.earlier);
+    const kinds = grouped(scores, (line) => line.scale.split(" ")[0]);
+    return charts.length > kinds.length ? charts : [lines];
   }
 
   function draw(box, lines) {
@@ -126,18 +145,19 @@
   }
 
   function charts(main) {
-    const own = (prefix) => [
-      ...new Set(runs.flatMap((run) => Object.keys(run.curves).filter((key) => key.startsWith(prefix)))),
-    ];
+    const keys = runs.flatMap((run) => run.scores.flatMap((stretch) => Object.keys(stretch.curves)));
+    const own = (prefix) => [...new Set(keys.filter((key) => key.startsWith(prefix)))];
     const rewards = own("rewards/").length > 1 ? own("rewards/") : [];
     const left = offline ? ["reward", "length", "truncated"] : ["loss"];
     const [first, ...rest] = Object.keys(TITLES).filter((key) => !left.includes(key) && linesOf(key).length);
     const grid = make("div.charts");
     if (first) main.append(make("h2", "Curves"), grid);
     for (const key of first ? [first, ...rewards, ...rest, ...own("logged/")] : []) {
-      const box = make("div");
-      grid.append(make("div.card", make("h3", TITLES[key] ?? key), box));
-      draw(box, linesOf(key));
+      for (const lines of apart(linesOf(key))) {
+        const box = make("div");
+        grid.append(make("div.card", make("h3", TITLES[key] ?? key), box));
+        draw(box, lines);
+      }
     }
   }
 
@@ -171,14 +191,15 @@
         .slice(several ? -1 : 0)
         .map((side) => ({ ...side, title: `${several ? `${run.name}, s` : "S"}tep ${side.step}` })),
     );
-    if (!sides.length) return;
+    if (sides.length) main.append(make("h2", several ? "Held out" : "Before and after"));
+    grouped(sides, (side) => side.scale).forEach((same, n) => sideBySide(main, same, `held-out${n || ""}`));
+  }
+
+  function sideBySide(main, sides, id) {
     const titles = sides.map((side) => side.title);
     const names = [...new Set(sides.flatMap((side) => Object.keys(side.measures)))];
     const rows = names.map((name) => [name, ...sides.map((side) => side.measures[name] ?? "")]);
-    main.append(
-      make("h2", several ? "Held out" : "Before and after"),
-      make("div.card", table(["Held out, with 95% intervals", ...titles], rows, "table.rows.equal")),
-    );
+    main.append(make("div.card", table(["Held out, with 95% intervals", ...titles], rows, "table.rows.equal")));
     const show = ({ prompt }, index) => {
       const same = (group) => group?.prompt === prompt;
       const groups = sides.map((side) => (same(side.groups[index]) ? side.groups[index] : side.groups.find(same)));
@@ -190,7 +211,7 @@
       return [make("pre.prompt", prompt), table(titles, answers, "table.rows.equal")];
     };
     if (!offline && sides[0].groups.length) {
-      main.append(browser("held-out", sides[0].groups, (group, n) => `${n + 1}. ${ending(group.prompt)}`, show));
+      main.append(browser(id, sides[0].groups, (group, n) => `${n + 1}. ${ending(group.prompt)}`, show));
     }
   }
 
@@ -234,5 +255,6 @@
 
   const main = document.querySelector("main");
   main.append(make("h1", runs.map((run) => run.name).join(" and ")), ...runs.flatMap(verdict));
+  if (main.dataset.notice) main.append(make("div.card.notice", make("p", main.dataset.notice)));
   for (const section of [charts, heldOut, trainingGroups, settings]) section(main);
 })();

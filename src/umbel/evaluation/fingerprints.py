@@ -1,0 +1,65 @@
+"""Checksums of all that decides what a score means, besides the model."""
+
+import json
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from umbel.config import Config
+from umbel.evaluation.definition import definition
+from umbel.groups import Prompt
+from umbel.rewards.scoring import Scorer
+
+# The keys that leave the logged scores as they are. Any other key counts.
+_OF_A_REWARD = {"use", "name", "options", "normalize", "workers"}
+_OF_SAMPLING = {"prompts", "group_size", "engine", "replace_flat", "max_prompts"}
+_OF_THE_LOSS = {"direction", "score_temperature", "length_normalize"}  # these do count, offline
+
+
+def fingerprints(config: Config, scorer: Scorer, held_out: Sequence[Prompt]) -> dict[str, int]:
+    """By part. Take them before any reward is called."""
+    data, sampling = config.data, config.sampling
+    settings: Any = _set(sampling, _OF_SAMPLING)
+    if config.offline:
+        loss = config.objective.model_dump(include=_OF_THE_LOSS)
+        settings = [loss, sampling.temperature, data.max_sequence_tokens, data.add_eos]
+    wording = data.model_dump(include={"prompt", "system", "chat", "chat_template_args"})
+    return {
+        "rewards": checksum(_rewards(config, scorer)),
+        "sampling": checksum(settings),
+        "wording": checksum(wording),
+        "held_out": checksum([[prompt.row, prompt.with_system] for prompt in held_out]),
+    }
+
+
+def checksum(value: Any) -> int:
+    return zlib.crc32(json.dumps(_ordered(value), default=_plain).encode())
+
+
+def _rewards(config: Config, scorer: Scorer) -> Any:
+    found = {}
+    for reward in scorer.rewards:
+        keys = _set(reward.config, _OF_A_REWARD)
+        if reward.config.on_error == "stop":  # then no score comes of a time limit
+            keys.pop("timeout_seconds", None)
+        found[reward.name] = [keys, definition(reward.function, reward.config.options)]
+    return [found, scorer.main, _set(config.scoring, {"main"})]
+
+
+def _set(table: Any, leaving_out: set[str]) -> dict[str, Any]:
+    """Without defaults, so that a key which a later release adds changes nothing."""
+    return table.model_dump(exclude=leaving_out, exclude_defaults=True)
+
+
+def _ordered(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _ordered(value[key]) for key in sorted(value, key=str)}
+    return [_ordered(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return type(value).__name__ if " at 0x" in (text := str(value)) else text

@@ -1,0 +1,91 @@
+"""Causes and fixes that the diagnosis and `umbel check` share. A fix leaves out what the config
+already does, and what it would refuse."""
+
+from collections.abc import Collection, Sequence
+from statistics import fmean
+
+from umbel.config import Config
+from umbel.groups import ScoredGroup
+from umbel.objective.advantages import scored
+
+IGNORES_COMPLETION = "Make the reward read the completion, or set its weight in rewards to 0."
+
+
+def either(*options: object) -> str:
+    """A sentence of those options that are text."""
+    *others, last = [option for option in options if option and isinstance(option, str)]
+    text = f"{', '.join(others)}, or {last}" if others else last
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def harder(config: Config) -> str:
+    """For a main reward that every completion passes."""
+    return either(
+        "put harder rows in data.train",
+        "make the reward stricter",
+        len(config.rewards) > 1
+        and not config.scoring.main
+        and "if it is only a guard, name the real one in scoring.main",
+    )
+
+
+def more_variety(config: Config) -> list[str]:
+    filters = [key for key in config.sampling.filters if key != "repetition_penalty"]
+    unset = [f"remove {' and '.join(f'sampling.{key}' for key in filters)}"] if filters else []
+    # Among a single token, the temperature changes nothing.
+    return unset + ["raise sampling.temperature"] * (config.sampling.top_k != 1)
+
+
+def follows_the_prompt(
+    config: Config, name: str, groups: Sequence[ScoredGroup], means: Collection[float] = ()
+) -> bool:
+    """Whether a reward that is flat in `groups` differs among them in a way that prompts which are
+    all too easy or too hard would not explain. `means` are those of earlier steps."""
+    levels = _levels(name, groups)
+    if _are_alike(groups) or not (len(levels) > 1 or len({round(m, 9) for m in means}) > 1):
+        return False
+    return len(levels) > 2 or min([*levels, *means]) >= config.scoring.pass_score
+
+
+def why_flat(
+    config: Config, name: str, groups: Sequence[ScoredGroup], means: Collection[float] = ()
+) -> tuple[str, str]:
+    """The cause and the fix, for a reward that prefers no completion of a group to another."""
+    levels = _levels(name, groups) | {round(mean, 9) for mean in means}
+    if not levels:
+        return "It scored nothing.", "Check its gold column in rewards, and when it returns None."
+    if _are_alike(groups):
+        return "A group's completions are all the same text.", either(*more_variety(config))
+    if follows_the_prompt(config, name, groups, means):
+        cause = "It depends only on the prompt: different completions of one get the same score."
+        return cause, IGNORES_COMPLETION
+    if len(levels) > 1:
+        return (
+            "It depends only on the prompt, or each prompt is too easy or too hard for the model.",
+            either("make sure that the reward reads the completion", "raise sampling.group_size"),
+        )
+    if level := max(levels):
+        return (
+            f"It always gave {level:g}.",
+            "Give partial credit in rewards, or make it harder, unless it is only a guard.",
+        )
+    cause = "It always gave 0: the task is too hard, or the reward fails to match the answer."
+    return cause, easier(groups)
+
+
+def easier(groups: Sequence[ScoredGroup]) -> str:
+    """For a reward that no completion earns."""
+    cut = fmean(each.truncated for group in groups for each in group.completions)
+    return either(
+        "give partial credit in rewards",
+        "show the format in data.prompt",
+        cut >= 0.5 and "let the model finish, as most completions are cut off",
+    )
+
+
+def _levels(name: str, groups: Sequence[ScoredGroup]) -> set[float]:
+    return {round(score, 9) for group in groups for score in scored(group.rewards[name])}
+
+
+def _are_alike(groups: Sequence[ScoredGroup]) -> bool:
+    return all(len({each.ids for each in group.completions}) == 1 for group in groups)

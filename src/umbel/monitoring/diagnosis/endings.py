@@ -1,0 +1,60 @@
+"""Why completions do not end, and what would end them."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from umbel.config.schema import SamplingConfig
+from umbel.groups import Group
+from umbel.model.loading import context_tokens, end_token_ids
+from umbel.monitoring.diagnosis.advice import either
+
+# What a model may write to close its turn, though neither its template nor its tokenizer says so.
+_USUAL_MARKS = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|endoftext|>"
+
+
+class Overrun(NamedTuple):
+    share: float  # of the completions
+    seen: str
+    fix: str
+
+
+class Endings:
+    def __init__(self, sampling: SamplingConfig, model: Any, tokenizer: Any) -> None:
+        self._sampling, self._model, self._tokenizer = sampling, model, tokenizer
+
+    def overrun(self, groups: Sequence[Group]) -> Overrun | None:
+        """If a good part of the completions go on after the end of their turn."""
+        texts = [self._tokenizer.decode(c.ids[:-1]) for group in groups for c in group.completions]
+        for mark in dict.fromkeys([*self._template_marks, *_USUAL_MARKS]):
+            share = fmean(mark in text for text in texts)
+            if share >= 0.25 and mark not in self._sampling.stop:
+                fix = "Set sampling.end_of_turn = true."
+                if mark not in self._template_marks:
+                    fix = f"Set sampling.stop = {json.dumps([*self._sampling.stop, mark])}."
+                return Overrun(share, f"the model writes on past {mark}, the end of its turn", fix)
+        return None
+
+    def more_room(self, groups: Sequence[Group]) -> str:
+        """The fix for completions that are cut off before they have finished."""
+        most, context = self._sampling.max_tokens, context_tokens(self._model.config)
+        room = context and context - max(len(group.prompt.ids) for group in groups)
+        return either(
+            (room is None or room > most) and f"raise sampling.max_tokens over {most}",
+            not self._sampling.stop and "set sampling.stop to the text that ends an answer",
+            "ask for less in data.prompt",
+        )
+
+    @cached_property
+    def _template_marks(self) -> list[str]:
+        """The tokens at which `sampling.end_of_turn` would end a completion, and nothing does."""
+        ends = end_token_ids(self._model, self._tokenizer, self._sampling.end_of_turn)
+        try:
+            more = end_token_ids(self._model, self._tokenizer, end_of_turn=True) - ends
+        except (TemplateError, TypeError):  # it takes no such conversation, so the key is no help
+            return []
+        return [self._tokenizer.decode([token]) for token in sorted(more)]

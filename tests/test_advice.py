@@ -1,0 +1,410 @@
+"""Each fix that the diagnosis or `umbel check` gives is followed, and then the trouble is gone.
+
+A case is the trouble's words, the keys that cause it, and for each way that its fix offers, the
+words of that way and the keys that follow it. A way that the case does not list fails the test, so
+advice that is already followed does too.
+"""
+
+# ruff: noqa: F811
+
+import re
+import string
+
+import pytest
+
+import umbel
+from tests.schooled import LETTERS, as_base_model, healthy, quick, right, rows  # noqa: F401
+from tests.test_diagnosis import (
+    LEAKY,
+    always,
+    by_prompt,
+    jackpot,
+    longer,
+    one_answer,
+    rate,
+    says_it_often,
+)
+from tests.test_offline import scored_rows
+from umbel.checking import check as checking
+from umbel.config import load_config
+from umbel.config.overrides import merge
+
+pytestmark = pytest.mark.xdist_group("schooled")
+BRIEF = {"steps": 3, "data": {"eval": None}}
+NO_CHANGE = None  # a way that only says where to look
+
+
+def sampling(**keys):
+    return {"sampling": keys}
+
+
+def objective(**keys):
+    return {"objective": keys}
+
+
+def rewards(*entries):
+    return {"rewards": list(entries)}
+
+
+def training_on(some):
+    return {"data": {"train": some}}
+
+
+def weighted(use, weight, **options):
+    return {"use": use, "weight": weight, "options": options}
+
+
+def base_model(**how):
+    return lambda keys: {"model": as_base_model(keys["model"], **how)}
+
+
+def never(completion):
+    return 0.0
+
+
+def nothing(completion):
+    return None
+
+
+def prompt_only(completion, prompt):
+    return ord(prompt[0])
+
+
+def any_letter(completion, answer):
+    return float(completion[:1] in (answer or LETTERS) and bool(completion))
+
+
+def as_number(completion, answer):
+    return float(ord(completion[:1] or " ") == answer)
+
+
+def as_text(completion, answer):
+    return float(str(ord(completion[:1] or " ")) == answer)
+
+
+def whole(completion, answer):
+    return float(completion == answer)
+
+
+def by_letter(completion, answer):
+    return float(sum(a == b for a, b in zip(completion, answer, strict=False)))
+
+
+def thrice(completion, answer):
+    return float(completion[:3] == answer * 3)
+
+
+def easy_or_hard(completion, answer):
+    return 1.0 if answer in "abc" else thrice(completion, answer)
+
+
+def is_short(completion):
+    return float(len(completion) < 3)
+
+
+def pays_silence(completion):
+    return -len(completion) / 4
+
+
+def right_then_short(completion, answer):
+    return right(completion, answer) * (1 + is_short(completion))
+
+
+EASY = [row | {"answer": ""} for row in rows(range(6))]
+CODES = [row | {"answer": str(ord(row["answer"]))} for row in rows(range(6))]
+LONG = [row | {"answer": row["answer"] + "zzzz"} for row in rows(range(6))]
+TIED = [
+    row | {"completions": [each | {"score": 1} for each in row["completions"]]}
+    for row in scored_rows()
+]
+OFFLINE = {"rewards": [], "data": {"train": TIED, "eval": None}}
+UNENDED = {
+    "raise sampling.max_tokens": sampling(max_tokens=16),
+    "set sampling.stop": sampling(stop=[*LETTERS]),
+    "ask for less": NO_CHANGE,  # this model takes no instructions
+}
+PROMPT_ONLY = {
+    "read the completion": rewards(right),
+    "its weight": rewards(right, weighted(prompt_only, 0)),
+}
+STRICTER = {"harder rows": training_on(rows(range(6))), "stricter": rewards(right)}
+ALIKE = sampling(top_k=2, temperature=1e-3)
+
+# What `check` and a run's first steps both find.
+FROM_THE_START = {
+    "cut off": ("cut off", sampling(max_tokens=1), UNENDED),
+    "cut off, with a stop": (
+        "cut off",
+        sampling(max_tokens=1, stop=[";"]),
+        {way: keys for way, keys in UNENDED.items() if "stop" not in way},
+    ),
+    "base model": (
+        "writes on past <|im_end|>",
+        base_model(),
+        {"sampling.end_of_turn = true": sampling(end_of_turn=True)},
+    ),
+    "base model that ends later": (
+        "writes on past <|im_end|>",
+        base_model(ends=" " + string.ascii_lowercase[6:]),
+        {"sampling.end_of_turn = true": sampling(end_of_turn=True)},
+    ),
+    "base model with no template": (
+        "writes on past <|im_end|>",
+        base_model(template=False),
+        {'sampling.stop = ["<|im_end|>"]': sampling(stop=["<|im_end|>"])},
+    ),
+    "prompt only": ("depends only on the prompt", rewards(prompt_only), PROMPT_ONLY),
+    "prompt only, beside another": ("only on the prompt", rewards(right, by_prompt), PROMPT_ONLY),
+    "saturated": ("already saturated", rewards(any_letter) | training_on(EASY), STRICTER),
+    "saturated guard": (
+        "already saturated",
+        rewards(any_letter, is_short) | training_on(EASY),
+        STRICTER | {"scoring.main": {"scoring": {"main": "is_short"}}},
+    ),
+    "alike": (
+        "all the same text",
+        sampling(temperature=1e-4) | rewards(weighted(right, 1), is_short),
+        {"raise sampling.temperature": sampling(temperature=1.0)},
+    ),
+    "greedy": (
+        "all the same text",
+        sampling(top_k=1),
+        {"remove sampling.top_k": sampling(top_k=0)},
+    ),
+    "unscored": (
+        "scored nothing",
+        rewards(nothing),
+        {"gold column": NO_CHANGE, "returns None": rewards(right)},
+    ),
+}
+FINDINGS = {
+    name: (words, lambda keys, own=own: merge(BRIEF, own(keys) if callable(own) else own), ways)
+    for name, (words, own, ways) in FROM_THE_START.items()
+} | {
+    "too hard": (
+        "always gave 0",
+        merge(BRIEF, rewards(whole) | training_on(LONG)),
+        {"partial credit": rewards(by_letter), "format": NO_CHANGE, "umbel check": NO_CHANGE},
+    ),
+    "constant": (
+        "always gave 1",
+        BRIEF | rewards(right, always),
+        {
+            "partial credit": rewards(right, longer),
+            "harder": rewards(right, is_short),
+            "guard": NO_CHANGE,
+        },
+    ),
+    "easy or hard": (
+        "too easy or too hard",
+        BRIEF | rewards(easy_or_hard) | sampling(group_size=2),
+        {"reads the completion": rewards(right), "group_size": sampling(group_size=96)},
+    ),
+    "tied": (
+        "no signal",
+        OFFLINE | {"steps": 10},
+        {"scores that differ": training_on(scored_rows())},
+    ),
+    "mastered": (
+        "saturated for 30 steps",
+        merge(rewards(any_letter) | training_on(EASY), {"diagnosis": {"text_every": 0}})
+        | {"scoring": {"pass_score": 0.5}, "evaluation": {"every": 10}, "steps": 70}
+        | rewards(
+            lambda completion, answer, trainer_state: any_letter(
+                completion, answer or ("abcde" if trainer_state.global_step < 4 else "")
+            )
+        ),
+        {
+            "fewer steps": {"steps": 20},
+            "evaluation.patience": {"evaluation": {"patience": 1}},
+            "harder rows": training_on(LONG[:0] + rows(range(6))),
+        },
+    ),
+    "collapse": (
+        "Mode collapse",
+        rewards(one_answer) | rate(2e-3),
+        {
+            "learning_rate": rate(1e-4),
+            "entropy_bonus": objective(entropy_bonus=0.5),
+            "beta": objective(beta=0.5),
+        },
+    ),
+    "leak": (
+        "held-out one changed",
+        {"data": LEAKY} | rate(1e-3),
+        {"Read the groups": NO_CHANGE, "more varied rows": training_on(rows(range(6)))},
+    ),
+    "side reward": (
+        "comes from 'is_short'",
+        rewards(thrice, weighted(is_short, 0.9)) | rate(1e-3),
+        {
+            "rewards.1.weight": rewards(thrice, weighted(is_short, 0)),
+            "product": {"scoring": {"combine": "product"}},
+            "not the one that matters": NO_CHANGE,
+            "scoring.main": {"scoring": {"main": "is_short"}},
+        },
+    ),
+    "long": (
+        "Length is running away",
+        rewards(longer) | rate(1e-3),
+        {
+            'add the built-in "length" to rewards with options.max = 3': rewards(
+                longer, weighted("length", 1, max=3)
+            ),
+            "padding can raise": rewards(right),
+        },
+    ),
+    "long, though charged": (
+        "Length is running away",
+        rewards(longer, "length") | rate(1e-3),
+        {
+            "raise rewards.1.weight with options.max = 3": rewards(
+                longer, weighted("length", 2, max=3)
+            ),
+            "padding can raise": rewards(right, "length"),
+        },
+    ),
+    "loop": (
+        "Repetition is running away",
+        rewards(says_it_often) | rate(2e-3),
+        {
+            'built-in "repetition"': rewards(says_it_often, "repetition"),
+            "learning_rate": rate(1e-4),
+        },
+    ),
+    "drift": (
+        "KL to the reference",
+        objective(beta=1e-4) | {"steps": 20} | rate(4e-3),
+        {"learning_rate": rate(3e-4), "beta": objective(beta=0.5)},
+    ),
+    "reuse": (
+        "clip ratio",
+        objective(iterations=8) | {"steps": 5} | rate(3e-3),
+        {"learning_rate": rate(1e-4), "iterations": objective(iterations=1)},
+    ),
+    "many updates": (
+        "clip ratio",
+        objective(updates=6) | {"steps": 5} | rate(1e-2),
+        {"learning_rate": rate(1e-4), "objective.updates": objective(updates=1)},
+    ),
+    "outlier": (
+        "gradient spike",
+        rewards(jackpot) | objective(scale="none") | {"steps": 14},
+        {"bound the rewards": rewards(right), "scale": objective(scale="group")},
+    ),
+    "hot": (
+        "forgetting",
+        {"steps": 10} | rate(1e-2),
+        {"learning_rate": rate(3e-4), "beta": objective(beta=1), "[lora]": {"lora": {}}},
+    ),
+    "hot adapter": (
+        "forgetting",
+        {"steps": 10, "lora": {}} | rate(3e-2),
+        {"learning_rate": rate(3e-4), "beta": objective(beta=1)},
+    ),
+}
+PROBLEMS = FROM_THE_START | {
+    "wrong type": (
+        "The gold answer itself earns nothing",
+        rewards(
+            lambda completion, answer: float(completion.isdigit() and int(completion) == answer)
+        )
+        | training_on(CODES),
+        {
+            "how the reward compares": NO_CHANGE,
+            "as str": rewards(as_text),
+            "completion as text": NO_CHANGE,
+            "another form": NO_CHANGE,
+            "data.prompt": NO_CHANGE,
+        },
+    ),
+    "too hard": (
+        "The gold answer earns 1 as",
+        rewards(whole) | training_on(LONG),
+        {"partial credit": rewards(by_letter), "format": NO_CHANGE},
+    ),
+    "rare": (
+        "All 6 groups",
+        rewards(thrice) | sampling(group_size=2),
+        {"only rare": NO_CHANGE, "--groups 32": {"groups": 32}},
+    ),
+    "mostly flat": (
+        "teach nothing",
+        rewards(thrice) | {"groups": 48},
+        {
+            "group_size": sampling(group_size=128),
+            "replace_flat": lambda fix: sampling(replace_flat=True, max_prompts=number_in(fix)),
+        },
+    ),
+    "mostly flat, though replaced": (
+        "teach nothing",
+        rewards(thrice) | {"groups": 48} | sampling(replace_flat=True, max_prompts=7),
+        {
+            "group_size": sampling(group_size=128),
+            "set sampling.max_prompts": lambda fix: sampling(max_prompts=number_in(fix)),
+        },
+    ),
+    "tied": ("no signal", OFFLINE, {"scores that differ": training_on(scored_rows())}),
+    "mostly tied": (
+        "teach nothing",
+        merge(OFFLINE, training_on(TIED[2:] + scored_rows()[:2])),
+        {"Leave such groups out": training_on(scored_rows()[:2])},
+    ),
+    "trick": (
+        "trick, empty",
+        rewards(pays_silence),
+        {"change reward 'pays_silence'": rewards(right_then_short)},
+    ),
+    "trick of a side reward": (
+        "trick, empty",
+        rewards(right, weighted(pays_silence, 3)),
+        {
+            "change reward 'pays_silence'": rewards(right, right_then_short),
+            "weight": rewards(right, weighted(pays_silence, 0.01)),
+        },
+    ),
+}
+
+
+def number_in(fix):
+    return int(re.search(r"max_prompts = (\d+)", fix)[1])
+
+
+def follow(fixes_for, keys, case):
+    """`fixes_for` gives the fixes for the trouble that has some words, if there is any."""
+    words, own, ways = case
+    keys = merge(keys, own(keys) if callable(own) else own)
+    fix, *_ = fixes_for(keys, words)
+    offered = re.split(r", (?:or |and )?|(?<=[\w\"\]])[.:] ", fix)
+    listed = [[way for way in ways if way.lower() in each.lower()] for each in offered]
+    assert [each for each, known in zip(offered, listed, strict=True) if not known] == [], fix
+    assert {way for known in listed for way in known} == set(ways), fix
+    still = [
+        way
+        for way, change in ways.items()
+        if change and fixes_for(merge(keys, change(fix) if callable(change) else change), words)
+    ]
+    assert still == [], fix
+
+
+def of_a_run(keys, words):
+    findings = umbel.train(keys, overwrite=True).findings
+    return [each["fix"] for each in findings if words in f"{each['seen']} {each['cause']}"]
+
+
+def of_check(keys, words):
+    config = load_config({key: value for key, value in keys.items() if key != "groups"})
+    found = checking.check(config, keys.get("groups"), print)
+    return [problem.fix for problem in found.problems if words in problem.seen]
+
+
+@pytest.mark.parametrize("name", quick(FINDINGS, "base model", "prompt only"))
+def test_following_a_findings_fix_ends_it(healthy, name):
+    follow(of_a_run, healthy, FINDINGS[name])
+
+
+@pytest.mark.parametrize(
+    "name", quick(PROBLEMS, "base model", "cut off, with a stop", "prompt only", "wrong type")
+)
+def test_following_checks_fix_ends_the_problem(healthy, name):
+    follow(of_check, healthy, PROBLEMS[name])
