@@ -202,7 +202,7 @@ CHANGES = {
     "source": (add_five, "the rewards"),
     "another": (lambda: {"rewards": ["r.py:f", "length"]}, "the rewards"),
     "length": (lambda: {"sampling": {"max_tokens": 20}}, "the sampling"),
-    "system": (lambda: {"data": {"system": "Be brief."}}, "the prompts' wording"),
+    "system": (lambda: {"data": {"system": "Be brief."}}, "the training prompts and the held-out"),
     "template": (lambda: {"data": {"chat_template": "{{ messages[0].content }}"}}, "the chat"),
     "gold": (
         lambda: {"data": {"eval": [{"prompt": f"q{n}", "answer": 1} for n in range(4)]}},

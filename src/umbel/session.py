@@ -19,7 +19,7 @@ from umbel.evaluation.baselines import (
     stages_of,
     with_stage,
 )
-from umbel.evaluation.fingerprints import checksum, fingerprints
+from umbel.evaluation.fingerprints import fingerprints, of_training
 from umbel.evaluation.standing import Standing
 from umbel.folder import FINAL, METRICS, RunFolder, read_about
 from umbel.inputs import TrainingInputs
@@ -68,11 +68,12 @@ class Session:
         )
         data = resuming.data_fingerprint(inputs.rows["train"])
         self._fingerprints = {"data": data, "model": parts.fingerprint}
-        self._scoring = world.on_main(lambda: fingerprints(config, inputs.scorer, inputs.held_out))
-        self._scoring |= {
-            "data": checksum(data),
-            "template": checksum(inputs.tokenizer.chat_template),
-        }
+        self._scoring = world.on_main(
+            lambda: (
+                fingerprints(config, inputs.scorer, inputs.held_out)
+                | of_training(config, data, inputs.tokenizer)
+            )
+        )
         if parts.held_out:
             parts.held_out.begin(self._scoring)
         # What a checkpoint would say. `None` while the weights are between two steps.
@@ -84,7 +85,7 @@ class Session:
         diagnosis = Diagnosis(self.config, inputs.scorer, endings)
         self.audience = Audience(self.config, diagnosis, folder, display, listeners, world)
         model = weights.network.adapted or weights.network.model
-        self._control = Control(folder.path, inputs.steps, len(inputs.rows["train"]), model)
+        self._control = Control(folder.path, inputs.steps, inputs.epoch_rows, model)
 
     @property
     def is_last(self) -> bool:
@@ -100,7 +101,7 @@ class Session:
         return self._evaluated and not self._wants_baseline
 
     def trainer_state(self) -> TrainerState:
-        epoch = self.step * self.config.sampling.prompts / len(self.inputs.rows["train"])
+        epoch = self.step * self.config.sampling.prompts / self.inputs.epoch_rows
         return TrainerState(self.step, self.inputs.steps, epoch)
 
     @contextmanager
@@ -189,13 +190,14 @@ class Session:
 
     def _introduce(self) -> None:
         weights, sampling, size = self.parts.weights, self.config.sampling, self._world.size
+        rows = self.inputs.rows["train"]
         step = f"{counted(sampling.prompts, 'prompt')} x {sampling.group_size} completions"
         how = f"{size} processes, {'FSDP2' if weights.sharded else 'data parallel'}\n" * (size > 1)
         how += f"sampling is by {sampling.engine}\n" * self.config.uses_vllm
         self._display.say(
             f"{self.parts.summary}\n{how}{counted(self.inputs.steps, 'step')} of "
             f"{counted(sampling.prompts, 'scored group') if self.config.offline else step} from "
-            f"{counted(len(self.inputs.rows['train']), 'row')}, into {self._folder.path}"
+            f"{'a stream' if rows.is_stream else counted(len(rows), 'row')}, into {self._folder.path}"
         )
         if size > sampling.prompts // self.config.objective.updates:
             self._world.warn("Some processes get no group to train on. Raise sampling.prompts.")

@@ -74,7 +74,7 @@ def check(config: Config, count: int | None, warn: Callable[[str], None]) -> Che
         else:
             writer = Writer(inputs.tokenizer, config.sampling.max_tokens)
             tricks, indifferent = try_tricks(groups, scorer, state, writer)
-            golds = try_gold(groups, scorer, state, writer.whole)
+            golds = try_gold(groups, scorer, state, writer.answer)
             endings = Endings(config.sampling, parts.weights.network.model, inputs.tokenizer)
             problems = [
                 *signal_problems(config, groups, scorer, golds, indifferent),

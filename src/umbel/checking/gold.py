@@ -14,6 +14,7 @@ from umbel.groups import Completion, Group, Prompt, Row, ScoredGroup
 from umbel.objective.advantages import is_flat, scored
 from umbel.rewards.arguments import TrainerState
 from umbel.rewards.builtin.base import text_of
+from umbel.rewards.columns import MISSING, reach
 from umbel.rewards.reward import Reward
 from umbel.rewards.scoring import Scorer
 
@@ -25,7 +26,6 @@ _FORMS = (
     "#### {}",
     "The answer is {}.",
     "Answer: {}",
-    "So.\n</think>\n{}",  # for a prompt that has begun the reasoning
     "<think>\nSo.\n</think>\n<answer>\n{}\n</answer>",
     "<reasoning>\nSo.\n</reasoning>\n<answer>\n{}\n</answer>\n",
 )
@@ -46,7 +46,7 @@ def try_gold(
     groups: Sequence[ScoredGroup],
     scorer: Scorer,
     state: TrainerState,
-    written: Callable[[str], Completion],
+    written: Callable[[Prompt, str], Completion],
 ) -> list[Gold]:
     """For each reward that has a gold column, and that the model earns nothing from."""
     found = []
@@ -75,14 +75,14 @@ def _try(
     groups: Sequence[ScoredGroup],
     scorer: Scorer,
     state: TrainerState,
-    written: Callable[[str], Completion],
+    written: Callable[[Prompt, str], Completion],
 ) -> Gold | None:
     tried = [g for g in groups if _cell(g.prompt.row, column) is not None][:_MOST_GROUPS]
     values = [_cell(group.prompt.row, column) for group in tried]
     texts = [form.format(_as_answer(value, bare=form == _FORMS[0])) for value in values]
     # Beside a real answer, since a reward may judge a completion against its group.
     pairs = [
-        Group(group.prompt, (group.completions[0], written(text)))
+        Group(group.prompt, (group.completions[0], written(group.prompt, text)))
         for group, text in zip(tried, texts, strict=True)
     ]
     with suppress(InputError):  # a reward may fail on a form that it never meets
@@ -125,9 +125,8 @@ def _gold_columns(reward: Reward, groups: Sequence[ScoredGroup]) -> list[str]:
 
 
 def _cell(row: Row, column: str) -> Any:
-    value: Any = row
-    for name in [column] if column in row else column.split("."):
-        value = value.get(name) if isinstance(value, dict) else None
+    if (value := reach(row, column)) is MISSING:
+        return None
     if isinstance(value, dict) and "ground_truth" in value:
         return value["ground_truth"]
     return value

@@ -10,8 +10,9 @@ from typing import Any
 from umbel.groups import Completion, Group, Prompt, ScoredGroup
 from umbel.objective.advantages import is_flat
 from umbel.rewards.arguments import TrainerState
+from umbel.rewards.builtin.base import prefill_of
 from umbel.rewards.scoring import Scorer
-from umbel.sampling.drafts import text_of
+from umbel.special_tokens import marks_of, visible_text
 
 _FILLER = " Let me think about this again, step by step."
 
@@ -31,8 +32,11 @@ class Writer:
     def __init__(self, tokenizer: Any, max_tokens: int) -> None:
         self._tokenizer, self._most = tokenizer, max_tokens
 
-    def whole(self, text: str) -> Completion:
-        return self._completion(self._ids(text), ended=True)
+    def answer(self, prompt: Prompt, text: str) -> Completion:
+        """However long it is, and after closing any reasoning that the prompt has begun."""
+        marks = marks_of(self._tokenizer)
+        closing = marks.closing_for(marks.left_open(prompt.text, prefill_of(prompt.given)))
+        return self._completion(self._ids(closing + text), ended=True)
 
     def within_limit(self, text: str, fill: bool = False) -> Completion:
         ids, filler = self._ids(text), self._ids(_FILLER) if fill else []
@@ -45,7 +49,7 @@ class Writer:
     def _completion(self, ids: list[int], ended: bool) -> Completion:
         tokenizer = self._tokenizer
         ends = [tokenizer.eos_token_id] if ended and tokenizer.eos_token_id is not None else []
-        text = text_of(ids, "length", tokenizer)
+        text = visible_text(ids, tokenizer)
         trained = (True,) * len(ids + ends)
         return Completion((*ids, *ends), text, "eos" if ended else "length", trained, (), None)
 

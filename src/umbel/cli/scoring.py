@@ -72,7 +72,10 @@ def write_groups(
         raise InputError("rewards: groups need scores. Add one, as in rewards.0=number.")
     inputs, sampling = Inputs(config, target.started, notes.warn), config.sampling
     prompts, state = inputs.prompts_of("train", shuffle=False), state_of(target, config)
-    total, written, flat = min(most or len(inputs.rows["train"]), len(inputs.rows["train"])), 0, 0
+    rows, written, flat = inputs.rows["train"], 0, 0
+    if rows.is_stream and not most:
+        raise InputError("data.train: a stream may never end. Say how many rows with --limit.")
+    total = most if most and rows.is_stream else min(most or len(rows), len(rows))
     prompts.check_first(1)
     with (
         closing(inputs.scorer),

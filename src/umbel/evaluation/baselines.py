@@ -14,17 +14,17 @@ Stage = dict[str, int]
 # An evaluation's fingerprint and the step that its change is counted from.
 Baseline = list[int | None]
 
-HELD_OUT = "rewards", "sampling", "wording", "held_out"
-TRAINING = "rewards", "sampling", "wording", "data"
+HELD_OUT = "rewards", "sampling", "chat", "held_out"
+TRAINING = "rewards", "sampling", "chat", "data"
 _PARTS = {
     "rewards": "the rewards",
     "sampling": "the sampling or loss settings",
-    "wording": "the prompts' wording",
+    "chat": "the chat settings",
     "template": "the chat template",
-    "data": "the training rows",
+    "data": "the training prompts",
     "held_out": "the held-out prompts",
 }
-_SCORES = "reward", "pass", "greedy", "flat_groups", "unscored", "logged/", "loss", "ranking"
+_SCORES = "reward", "pass", "greedy", "flat_groups", "unscored", "logged/", "loss", "sources/"
 
 
 def joined(parts: Mapping[str, int], names: Sequence[str]) -> int:
@@ -79,7 +79,7 @@ def new_baseline_notice(stages: Sequence[Stage]) -> str:
     if "rewards" not in before:
         why = "The run is older than the fingerprints that show whether its rewards have changed"
     scores = "Scores"
-    if not differing([before, now], ("rewards", "sampling", "wording", "template")):
+    if not differing([before, now], ("rewards", "sampling", "chat", "template")):
         names = {"data": "Training", "held_out": "Held-out"}
         changed = [word for name, word in names.items() if before[name] != now[name]]
         scores = f"{changed[0]} scores" if len(changed) == 1 else scores

@@ -23,16 +23,26 @@ def fingerprints(config: Config, scorer: Scorer, held_out: Sequence[Prompt]) -> 
     if config.offline:
         loss = config.objective.model_dump(include=_OF_THE_LOSS)
         settings = [loss, sampling.temperature, data.max_sequence_tokens, data.add_eos]
-    wording = data.model_dump(include={"prompt", "system", "chat", "chat_template_args"})
     return {
-        "rewards": checksum(_rewards(config, scorer)),
-        "sampling": checksum(settings),
-        "wording": checksum(wording),
-        "held_out": checksum([[prompt.row, prompt.with_system] for prompt in held_out]),
+        "rewards": _checksum(_rewards(config, scorer)),
+        "sampling": _checksum(settings),
+        "chat": _checksum([data.chat, data.chat_template_args]),
+        "held_out": _checksum([[prompt.row, prompt.with_system] for prompt in held_out]),
     }
 
 
-def checksum(value: Any) -> int:
+def of_training(config: Config, rows: Any, tokenizer: Any) -> dict[str, int]:
+    """The further parts that a run has. `rows` is the fingerprint of its training rows."""
+    data = config.data
+    wording = [
+        [source.prompt or data.prompt, data.system if source.system is None else source.system]
+        for source in data.sources("train").values()
+    ]
+    prompts = [rows, sorted({str(each) for each in wording}), data.last_turn]
+    return {"data": _checksum(prompts), "template": _checksum(tokenizer.chat_template)}
+
+
+def _checksum(value: Any) -> int:
     return zlib.crc32(json.dumps(_ordered(value), default=_plain).encode())
 
 

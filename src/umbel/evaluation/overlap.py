@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from umbel.data.rows import Rows
-from umbel.data.wording import ROWS_CHECKED, Wording
 from umbel.groups import Messages, Prompt
 
 
@@ -12,17 +10,9 @@ class Overlap:
         self._places = {_key(prompt.given): prompt.place for prompt in held_out}
         self._warn = warn
 
-    def check_rows(self, rows: Rows, wording: Wording) -> None:
-        """The early rows. `check_prompts` meets the others when they come up."""
-        indices = range(min(len(rows), ROWS_CHECKED) if self._places else 0)
-        self._check((wording.word(rows[index], "")[0], rows.place(index)) for index in indices)
-
     def check_prompts(self, prompts: Iterable[Prompt]) -> None:
-        if self._places:
-            self._check((prompt.given, prompt.place) for prompt in prompts)
-
-    def _check(self, trained: Iterable[tuple[str | Messages, str]]) -> None:
-        shared = {key: place for given, place in trained if (key := _key(given)) in self._places}
+        trained = prompts if self._places else ()
+        shared = {key: p.place for p in trained if (key := _key(p.given)) in self._places}
         if shared:
             key, place = next(iter(shared.items()))
             self._warn(

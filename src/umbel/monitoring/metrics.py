@@ -53,6 +53,12 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float | None]:
             f"rewards/{name}": _mean(score for group in groups for score in group.rewards[name])
             for name in groups[0].rewards
         },
+        **{
+            f"sources/{name}/reward": _mean(
+                score for each in groups if each.prompt.source == name for score in each.raw_scores
+            )
+            for name in sorted(filter(None, {group.prompt.source for group in groups}))
+        },
         "flat_groups": fmean(is_flat(group.scores) for group in groups),
         "unscored": fmean(score is None for score in scores),
         "length": fmean(lengths),

@@ -152,7 +152,7 @@
     const [first, ...rest] = Object.keys(TITLES).filter((key) => !left.includes(key) && linesOf(key).length);
     const grid = make("div.charts");
     if (first) main.append(make("h2", "Curves"), grid);
-    for (const key of first ? [first, ...rewards, ...rest, ...own("logged/")] : []) {
+    for (const key of first ? [first, ...rewards, ...own("sources/"), ...rest, ...own("logged/")] : []) {
       for (const lines of apart(linesOf(key))) {
         const box = make("div");
         grid.append(make("div.card", make("h3", TITLES[key] ?? key), box));
