@@ -316,7 +316,7 @@ def test_each_of_several_rewards_has_its_own_paired_change(settings, capsys):
     for name in ("rewards/letter_share", "rewards/high"):
         low, change, high = (last[f"eval/{end}change/{name}"] for end in ("low/", "", "high/"))
         assert change == pytest.approx(last[f"eval/{name}"] - first[f"eval/{name}"])
-        assert low < change < high
+        assert low < change < high, printed
         assert f"{change:+.3g}, 95% interval {low:+.3g} to {high:+.3g}" in printed
 
 
@@ -330,4 +330,5 @@ def test_eval_and_a_report_of_two_runs_say_when_scores_do_not_compare(still, umb
     add_five()
     assert "do not compare" in umbel("eval", "a")[1]
     library.train(keys, output="c")
-    assert "differ in the rewards, so their training and held-out" in umbel("report", "a", "c")[1]
+    assert umbel("report", "a", "c")[0] == 0
+    assert "differ in the rewards, so their training and" in Path("comparison.html").read_text()

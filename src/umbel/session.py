@@ -191,13 +191,14 @@ class Session:
     def _introduce(self) -> None:
         weights, sampling, size = self.parts.weights, self.config.sampling, self._world.size
         rows = self.inputs.rows["train"]
+        source = "a stream" if rows.is_stream else counted(len(rows), "row")
         step = f"{counted(sampling.prompts, 'prompt')} x {sampling.group_size} completions"
         how = f"{size} processes, {'FSDP2' if weights.sharded else 'data parallel'}\n" * (size > 1)
         how += f"sampling is by {sampling.engine}\n" * self.config.uses_vllm
         self._display.say(
             f"{self.parts.summary}\n{how}{counted(self.inputs.steps, 'step')} of "
             f"{counted(sampling.prompts, 'scored group') if self.config.offline else step} from "
-            f"{'a stream' if rows.is_stream else counted(len(rows), 'row')}, into {self._folder.path}"
+            f"{source}, into {self._folder.path}"
         )
         if size > sampling.prompts // self.config.objective.updates:
             self._world.warn("Some processes get no group to train on. Raise sampling.prompts.")

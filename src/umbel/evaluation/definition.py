@@ -151,7 +151,8 @@ class _Walk:
         if value is not kind and (is_record or self._is_read_class(kind)):
             slots = (name for each in kind.__mro__ for name in vars(each).get("__slots__", ()))
             for name in sorted({*getattr(value, "__dict__", ()), *slots}):
-                if not name.startswith("__") and (id(value), f".{name}") not in self.state:
+                is_state = (id(value), f".{name}") in self.state or _is_cached(value, name)
+                if not name.startswith("__") and not is_state:
                     found.append([name, self._value(getattr(value, name, None))])
         return found
 
@@ -198,15 +199,12 @@ def _along(chain: Chain, roots: Mapping[Any, tuple[Any, Any, Any]]) -> list[tupl
         if isinstance(link, tuple) and isinstance(holder, dict):
             value = holder.get(link[0], _ABSENT)
         elif isinstance(link, str) and not isinstance(holder, Builtin):
-            value = inspect.getattr_static(holder, link[1:], _ABSENT)
-            if inspect.ismethoddescriptor(value) and not hasattr(value, "__wrapped__"):
-                break
-            if link[1:] not in getattr(holder, "__dict__", ()) or isinstance(holder, type):
-                value = _bound(value, holder)
+            value = _attribute(holder, link[1:])
         else:
             break
-        if inspect.isdatadescriptor(value) or inspect.ismethoddescriptor(value):
-            break
+        is_descriptor = inspect.isdatadescriptor(value) or inspect.ismethoddescriptor(value)
+        if is_descriptor and not hasattr(value, "__wrapped__"):
+            break  # a slot, or a method that is not written in Python
         if value is _ABSENT and isinstance(link, str) and hasattr(type(holder), "__getattr__"):
             break
         if isinstance(holder, ModuleType) and holder.__name__ in sys.stdlib_module_names:
@@ -215,6 +213,17 @@ def _along(chain: Chain, roots: Mapping[Any, tuple[Any, Any, Any]]) -> list[tupl
         value = None if value is _ABSENT else value
         steps.append((vars(holder), (link[1:],), value) if is_global else (holder, link, value))
     return steps
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    is_cached = _is_cached(holder, name)
+    value = inspect.getattr_static(type(holder) if is_cached else holder, name, _ABSENT)
+    is_own = name in getattr(holder, "__dict__", ()) and not isinstance(holder, type)
+    return value if is_own and not is_cached else _bound(value, holder)
+
+
+def _is_cached(holder: Any, name: str) -> bool:
+    return isinstance(inspect.getattr_static(type(holder), name, None), cached_property)
 
 
 def _bound(member: Any, owner: Any) -> Any:
