@@ -311,12 +311,12 @@ def test_each_of_several_rewards_has_its_own_paired_change(settings, capsys):
         return [sum(ids) / 999 for ids in completion_ids]
 
     rewards = [letter_share, {"use": high, "weight": 0}]
-    first, last = evaluations(library.train(with_held_out(settings, rewards=rewards, steps=6)))
+    first, last = evaluations(library.train(with_held_out(settings, rewards=rewards, steps=12)))
     printed = capsys.readouterr().out
     for name in ("rewards/letter_share", "rewards/high"):
         low, change, high = (last[f"eval/{end}change/{name}"] for end in ("low/", "", "high/"))
         assert change == pytest.approx(last[f"eval/{name}"] - first[f"eval/{name}"])
-        assert low < change < high, printed
+        assert low < change < high
         assert f"{change:+.3g}, 95% interval {low:+.3g} to {high:+.3g}" in printed
 
 

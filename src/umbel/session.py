@@ -146,6 +146,7 @@ class Session:
             self.audience.tell(record, findings)
             return self._control.stopping, self._control.take_evaluation_request()
 
+        self.parts.weights.for_listeners()
         self._asked_to_stop, self._asked_to_evaluate = world.on_main(tell)
 
     def checkpoint_if_due(self) -> None:
@@ -168,6 +169,7 @@ class Session:
             self._resume(checkpoint)
         self._settle()
         self._control.first_step = self.step + 1
+        self.parts.weights.for_listeners()
         with self.audience.attending(self._control):
             try:
                 yield
@@ -265,6 +267,7 @@ class Session:
             self._checkpoint()
             if status == "finished" and self.config.checkpoint.final == "best":
                 step = self._keeper.restore_best() or step
+                weights.for_listeners()
             with weights.for_saving(optimizer.masters) as stored:
                 self._world.on_main(write)
         if self._standing.exhausted and self.step < self.inputs.steps:
