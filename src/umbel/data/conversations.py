@@ -23,7 +23,9 @@ _OPEN_END = re.compile(r"(<[A-Za-z_|]+>|\[THINK\]|```[a-z]+|[{:])\s*\Z")
 
 def as_messages(value: Any) -> Messages | None:
     """`value` as messages with `role` and `content`, or `None` if it is no conversation."""
-    value = parsed(value)
+    is_list, value = isinstance(value, list), parsed(value)
+    if isinstance(value, str):
+        return None
     if isinstance(value, Mapping):
         lists = [each for each in value.values() if isinstance(each, list)]
         if value.keys() & {"messages", "conversations"}:
@@ -34,9 +36,12 @@ def as_messages(value: Any) -> Messages | None:
             value = [value]
     if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
         return None
-    if all("role" in turn for turn in value) or any(_role(turn) == "user" for turn in value):
-        return list(map(_message, value)) if value and all(map(_role, value)) else None
-    return None
+    if not value or not all(map(_role, value)):
+        return None
+    messages = list(map(_message, value))
+    # Records of other kinds have a role or a sender too.
+    is_chat = any(m["role"] == "user" for m in messages) and all("content" in m for m in messages)
+    return messages if is_chat or (is_list and all("role" in turn for turn in value)) else None
 
 
 def parsed(value: Any) -> Any:
