@@ -49,6 +49,12 @@ def test_an_open_r1_recipe_words_the_prompt_and_names_its_rewards(model_folder):
     assert "data.system" not in flat(open_config(TRL).config)
 
 
+def test_trls_keys_for_streaming_make_streams():
+    assert flat(open_config(TRL, ["dataset_streaming=true"]).config)["data.train.streaming"]
+    mixture = TRL | {"datasets": [{"path": "some/rows"}], "streaming": True}
+    assert open_config(mixture).config.data.train[0].streaming
+
+
 def test_open_r1s_rewards_score_as_its_manual_says():
     good = "<think>\nFirst, add.\n- a\n</think>\n<answer>\n7\n</answer>"
     texts = [good, good + " and more", good.replace("</think>", "")]

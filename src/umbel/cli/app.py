@@ -210,16 +210,14 @@ def report(
     """Write a run's report, or compare runs."""
     from umbel.folder import REPORT
     from umbel.monitoring.report.contents import run_contents
-    from umbel.monitoring.report.page import page_of
+    from umbel.monitoring.report.page import page_of, summary
     from umbel.storage import write_text
 
     contents, voice = [run_contents(run) for run in runs], Voice()
     output = output or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))
     write_text(output, page_of(contents))
-    for run in contents:
-        voice.say(f"{run['name']}: {run['verdict']['text']}", "bold")
-        for finding in run["findings"]:
-            voice.say("- Step {step}: {seen} {cause} {fix}".format(**finding), "yellow")
+    for line, style in summary(contents):
+        voice.say(line, style)
     voice.say(f"Wrote {output}")
 
 

@@ -36,7 +36,7 @@ class Translation:
     # What must work before training, lest something fail after it.
     beforehand: list[Callable[[], None]] = field(default_factory=list)
     # What is done with the finished run's folder, by the command that does the same.
-    afterwards: dict[str, Callable[[Path], None]] = field(default_factory=dict)
+    afterwards: dict[str, Callable[[Path], object]] = field(default_factory=dict)
 
     def set(self, dotted: str, value: Any) -> None:
         """`None` leaves umbel's default."""

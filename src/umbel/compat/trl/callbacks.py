@@ -3,18 +3,17 @@
 import inspect
 import json
 import math
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl
 
 from umbel.compat.trl import checkpoints
 from umbel.compat.trl.job import Job
+from umbel.compat.trl.metrics import FINGERPRINT, trl_metrics, with_details
 from umbel.config import Config
 from umbel.distributed.launch import is_first_process
 from umbel.errors import InputError
@@ -25,27 +24,6 @@ from umbel.storage import write_text
 from umbel.terminal import Voice
 
 NEVER_CALLED = "on_pre_optimizer_step", "on_optimizer_step", "on_substep_end", "on_prediction_step"
-_NO_METRICS = "step", "eval/fingerprint"
-_TRL_NAMES = {
-    "flat_groups": "frac_reward_zero_std",
-    "length": "completions/mean_length",
-    "truncated": "completions/clipped_ratio",
-    "clip_ratio": "clip_ratio/region_mean",
-    "seconds": "step_time",
-}
-
-
-def trl_metrics(lines: Sequence[Line]) -> dict[str, float]:
-    """The means of some lines of `metrics.jsonl`, under TRL's names."""
-    found = {}
-    for key in dict.fromkeys(key for line in lines for key in line if key not in _NO_METRICS):
-        name = key.removeprefix("eval/")
-        name = _TRL_NAMES.get(name) or re.sub(r"^(rewards/.*)", r"\1/mean", name).removeprefix(
-            "logged/"
-        )
-        if values := [line[key] for line in lines if line.get(key) is not None]:
-            found["eval_" * key.startswith("eval/") + name] = fmean(values)
-    return found
 
 
 def unheard(callback: Any) -> list[str]:
@@ -144,7 +122,7 @@ class Callbacks(Listener):
         state, config = self._state, self._config
         self._job.running, self.control = control, TrainerControl()
         self._waiting: list[Line] = []
-        self._is_tidy = False
+        self._is_tidy, self._fingerprint = False, None
         self._epochs_per_step = config.sampling.prompts / control.rows
         state.max_steps, state.log_history = control.steps * self._updates, []
         state.num_train_epochs = math.ceil(round(control.steps * self._epochs_per_step, 9))
@@ -172,7 +150,7 @@ class Callbacks(Listener):
             self._advance(record.step)
             self.rates.rate = record.metrics.get("learning_rate") or 0.0
             self.call("on_step_end")
-        if logs := self._logs_due(record.metrics, run):
+        if logs := self._logs_due(with_details(record), run):
             self._reported.update(logs)
             self._trainer.log(logs)
         if record.split == "eval":
@@ -252,6 +230,8 @@ class Callbacks(Listener):
         """What is logged after this line, if anything."""
         self._advance(step := line["step"])
         lines = [line]
+        if is_evaluation(line) and line.get(FINGERPRINT) != self._fingerprint:
+            self._fingerprint, self._state.best_metric = line.get(FINGERPRINT), None
         if not is_evaluation(line):
             self._waiting.append(line)
             is_due = step % self._config.logging.every == 0 or step == run.steps

@@ -134,7 +134,7 @@ ARGUMENTS = Fields(
         "use_liger_loss liger_kernel_config use_cache cache_implementation use_transformers_paged "
         "use_transformers_continuous_batching transformers_continuous_batching_config "
         "cast_lm_head_to_fp32 bf16_full_eval fp16_full_eval half_precision_backend "
-        "full_determinism": "umbel has its own kernels and precision",
+        "fp16_opt_level full_determinism": "umbel has its own kernels and precision",
         "disable_dropout": "there is never any dropout",
         "dataloader_drop_last dataloader_num_workers dataloader_pin_memory "
         "dataloader_persistent_workers dataloader_prefetch_factor dataloader_in_order "
@@ -149,7 +149,7 @@ ARGUMENTS = Fields(
         "log_level_replica disable_tqdm debug skip_memory_metrics log_multimodal "
         "num_completions_to_print log_unique_prompts wandb_log_unique_prompts "
         "log_completions_hub_repo project trackio_space_id trackio_bucket_id "
-        "trackio_static_space_id": "umbel keeps its own logs",
+        "trackio_static_space_id include_tokens_per_second": "umbel keeps its own logs",
         "do_train do_eval do_predict eval_delay eval_on_start prediction_loss_only "
         "eval_do_concat_batches eval_use_gather_object include_for_metrics batch_eval_metrics "
         "label_names": "held-out rows are scored by reward, from step 0 on",

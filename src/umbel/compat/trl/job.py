@@ -17,7 +17,7 @@ from umbel.compat.trl.fields import ARGUMENTS
 from umbel.compat.trl.keeping import evaluation_strategy
 from umbel.config.overrides import merge
 from umbel.distributed.launch import launched_processes
-from umbel.errors import InputError
+from umbel.errors import InputError, brief
 from umbel.folder import ADAPTER_CONFIG, FINAL
 from umbel.loaded import adapter_for
 from umbel.model.loading import load_model
@@ -58,8 +58,7 @@ class Job:
         self.card: dict[str, Any] = {}  # what the script has given for the model card
         self._rounds: dict[str, int] = {}  # how many runs it has finished, by output_dir
         copies = {name: getattr(trainer.args, key) for name, key in _COPIED.items()}
-        weights = copies["reward_weights"] or [1] * len(trainer.reward_funcs)
-        copies["reward_weights"] = torch.tensor(list(map(float, weights)))
+        copies["reward_weights"] = _weights(copies["reward_weights"], len(trainer.reward_funcs))
         copies["epsilon_high"] = copies["epsilon_high"] or copies["epsilon_low"]
         vars(trainer).update(copies)
         self._copies = self.settings()
@@ -71,20 +70,26 @@ class Job:
         found["reward_funcs"] = list(self._trainer.reward_funcs)
         return found | {name: id(getattr(self._trainer, name)) for name in _INPUTS}
 
-    def open(self, keys: Mapping[str, Any] | None = None, held_out: Any = None) -> Opened:
+    def open(
+        self, keys: Mapping[str, Any] | None = None, held_out: Any = None, to_train: bool = False
+    ) -> Opened:
         """Anew each time: scripts change `args`, and the trainer, after making it."""
         trainer, now = self._trainer, self.settings()
         arguments = changed(trainer.args, ARGUMENTS)
         arguments |= {key: now[n] for n, key in _COPIED.items() if now[n] != self._copies[n]}
+        if self.trained or not to_train:  # the checkpoint that it names has had its day
+            arguments.pop("resume_from_checkpoint", None)
         out = Translation("TRL", "GRPOConfig", launched_processes())
         given = Keys(arguments, ARGUMENTS, out)
-        model = {"path": self._source, "tokenizer": trainer.processing_class}
-        model["quantize"] = self._quantize
+        path, bits, lora = self._source, self._quantize, self._lora
+        if self.running:
+            path, bits, lora = self.running.model, None, None
+        model = {"path": path, "tokenizer": trainer.processing_class, "quantize": bits}
         out.settings |= {
             "model": {key: value for key, value in model.items() if value is not None},
             "data": {"train": [] if trainer.train_dataset is None else trainer.train_dataset},
             "rewards": _reward_entries(trainer.reward_funcs, trainer.reward_processing_classes),
-            "lora": self._lora and {key: value for key, value in self._lora.items() if value},
+            "lora": lora and {key: value for key, value in lora.items() if value},
         }
         if held_out is None and evaluation_strategy(given) != "no":
             held_out = trainer.eval_dataset
@@ -153,7 +158,7 @@ class Job:
 
     def trained_keys(self) -> dict[str, Any]:
         """Those that lead to the trained weights. An object has them already."""
-        if self.trained is None or not isinstance(self._source, str):
+        if self.trained is None or self.running or not isinstance(self._source, str):
             return {}
         final = self.trained / FINAL
         if (final / ADAPTER_CONFIG).exists():
@@ -174,6 +179,16 @@ class Job:
 
     def _take(self, model: Any) -> None:
         self._source, self._quantize, self._lora, self._loaded = model, None, None, None
+
+
+def _weights(given: Any, rewards: int) -> torch.Tensor:
+    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    try:
+        return torch.tensor([float(each) for each in listed or [1] * rewards], dtype=torch.float64)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"GRPOConfig: reward_weights: found {brief(given)}. Write a list of numbers."
+        ) from None
 
 
 def _reward_entries(functions: list[Any], tokenizers: list[Any] | None) -> list[dict[str, Any]]:

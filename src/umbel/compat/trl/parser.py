@@ -15,7 +15,7 @@ from umbel.config.files import read_config_file
 from umbel.errors import InputError, suggestion
 
 
-class TrlParser(HfArgumentParser):
+class TrlParser(HfArgumentParser):  # type: ignore[misc]
     """umbel's dataclasses keep fields that TRL has dropped, so a script may declare one of those
     names too. Then the flag is the script's."""
 
@@ -66,7 +66,7 @@ class TrlParser(HfArgumentParser):
             action.default, action.required = keys[action.dest], False
         return [text for key in keys if key not in known for text in (f"--{key}", str(keys[key]))]
 
-    def parse_args_into_dataclasses(  # type: ignore[override]
+    def parse_args_into_dataclasses(
         self, args: Sequence[str] | None = None, return_remaining_strings: bool = False
     ) -> tuple[Any, ...]:
         namespace, rest = self.parse_known_args(args)

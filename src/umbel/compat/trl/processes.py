@@ -68,7 +68,7 @@ class Processes:
         return self._going_first(self.is_local_main_process)
 
     def gather(self, tensor: Any) -> Any:
-        from accelerate.utils import gather
+        from accelerate.utils import gather  # type: ignore[import-untyped]
 
         self.wait_for_everyone()
         return gather(tensor) if self._can_meet() else tensor
@@ -110,6 +110,6 @@ class Processes:
         return self.num_processes > 1 and not Processes.are_training
 
     def _state(self) -> Any:
-        from accelerate import PartialState
+        from accelerate import PartialState  # type: ignore[import-untyped]
 
         return PartialState(cpu=self.device.type == "cpu", timeout=_FOREVER)

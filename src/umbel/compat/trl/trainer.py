@@ -1,6 +1,7 @@
 """`GRPOTrainer`: TRL's interface over `umbel.Trainer`."""
 
 import os
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -15,10 +16,11 @@ from transformers.trainer_utils import TrainOutput
 from umbel.compat import finishing
 from umbel.compat.translation import Opened
 from umbel.compat.trl import checkpoints, saving
-from umbel.compat.trl.callbacks import Callbacks, trl_metrics
+from umbel.compat.trl.callbacks import Callbacks
 from umbel.compat.trl.config import GRPOConfig
 from umbel.compat.trl.job import Job
 from umbel.compat.trl.keeping import wants_resuming
+from umbel.compat.trl.metrics import Evaluated, trl_metrics
 from umbel.compat.trl.overrides import refusal, refuse_overrides
 from umbel.compat.trl.processes import Processes
 from umbel.compat.trl.surface import Surface
@@ -113,7 +115,7 @@ class GRPOTrainer(Surface):
         refuse_overrides(self, Surface, _CALLED)
         if self._job.is_finished and not resume_from_checkpoint:
             self._job.begin_another_run()
-        opened = self._job.open()
+        opened = self._job.open(to_train=True)
         if self._overrides("evaluate") and opened.config.data.eval:
             raise refusal(self, "evaluate", "umbel does not call it during training")
         if opened.translation.afterwards:  # that is the push, which a subclass may have changed
@@ -144,20 +146,21 @@ class GRPOTrainer(Surface):
             rows = self.eval_dataset[rows]
         if rows is None:
             raise InputError("evaluate: there is no eval_dataset. Pass one.")
-        if job.running:
-            raise InputError("evaluate: a run is under way. Set control.should_evaluate instead.")
         if isinstance(rows, Mapping):
             prefixes = {name: f"{metric_key_prefix}_{name}" for name in rows}
             parts = (self.evaluate(rows[name], None, prefixes[name]) for name in rows)
             return {key: value for part in parts for key, value in part.items()}
-        keys = job.trained_keys()
+        keys, start = job.trained_keys(), time.perf_counter()
         if torch.cuda.is_available() and launched_processes() > 1:
             keys["device"] = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         voice = Voice()
         voice.console.quiet = not is_first_process()
-        target = Target({}, datetime.now().astimezone(), run=job.trained)
+        target = Target({}, datetime.now().astimezone(), run=None if job.running else job.trained)
         found = trl_metrics([evaluate_stored(target, job.open(keys, rows).config, voice)])
-        metrics = {metric_key_prefix + key.removeprefix("eval"): v for key, v in found.items()}
+        found["eval_runtime"] = time.perf_counter() - start
+        metrics = Evaluated(
+            (metric_key_prefix + k.removeprefix("eval"), v) for k, v in found.items()
+        )
         self.log(metrics)
         self.callback_handler.call("on_evaluate", metrics=metrics)
         return metrics
@@ -253,7 +256,7 @@ def _resumes(asked: Any, opened: Opened) -> bool:
     run, out = Path(opened.config.output or "").expanduser(), opened.translation
     if checkpoints.is_unseen(run) and not out.overwrite:
         has_checkpoint = checkpoints.has_any(run)
-        if asked is None or (asked is False and not has_checkpoint and not (run / FINAL).exists()):
+        if asked is None if has_checkpoint else not asked and not (run / FINAL).exists():
             then = "goes on" if has_checkpoint else "has no checkpoint, so it starts again"
             out.notes.append(f"The unfinished run in {run} {then}.")
             return True
@@ -272,4 +275,6 @@ def _summary(run: Run, state: TrainerState, prompts: int) -> TrainOutput:
         "train_loss": fmean(losses or [0.0]),
         "epoch": state.epoch or 0.0,
     }
+    for entry in state.log_history[-1:]:  # scripts look for these there too
+        entry |= metrics
     return TrainOutput(state.global_step, metrics["train_loss"], metrics)

@@ -1,0 +1,60 @@
+"""umbel's metrics under TRL's names, and those that only TRL logs."""
+
+import math
+import re
+from collections.abc import Sequence
+from statistics import fmean
+
+from umbel.logs import Line
+from umbel.monitoring.listener import Record
+from umbel.objective.advantages import scored, spread
+from umbel.terminal import Voice
+
+FINGERPRINT = "eval/fingerprint"  # scores compare only while it stays the same
+_NO_METRICS = "step", FINGERPRINT
+_TRL_NAMES = {
+    "flat_groups": "frac_reward_zero_std",
+    "length": "completions/mean_length",
+    "truncated": "completions/clipped_ratio",
+    "clip_ratio": "clip_ratio/region_mean",
+    "seconds": "step_time",
+}
+
+
+def trl_metrics(lines: Sequence[Line]) -> dict[str, float]:
+    """The means of some lines of `metrics.jsonl`, under TRL's names."""
+    found = {}
+    for key in dict.fromkeys(key for line in lines for key in line if key not in _NO_METRICS):
+        name = key.removeprefix("eval/")
+        name = _TRL_NAMES.get(name) or re.sub(r"^(rewards/.*)", r"\1/mean", name).removeprefix(
+            "logged/"
+        )
+        if values := [line[key] for line in lines if line.get(key) is not None]:
+            found["eval_" * key.startswith("eval/") + name] = fmean(values)
+    return found
+
+
+def with_details(record: Record) -> Line:
+    """Its line, with what `metrics.jsonl` does not keep."""
+    completions = [each for group in record.groups for each in group.completions]
+    ended = [len(each.ids) for each in completions if not each.truncated] or [0]
+    details: dict[str, float] = {}
+    for kind, lengths in (("", [len(each.ids) for each in completions]), ("terminated_", ended)):
+        details[f"completions/min_{kind}length"] = min(lengths, default=0)
+        details[f"completions/max_{kind}length"] = max(lengths, default=0)
+    details["completions/mean_terminated_length"] = fmean(ended)
+    for name in record.groups[0].rewards if record.groups else ():
+        if scores := scored([score for group in record.groups for score in group.rewards[name]]):
+            details[f"rewards/{name}/std"] = spread(scores)
+    prefix = "eval/" * (record.split == "eval")
+    return {f"{prefix}logged/{name}": value for name, value in details.items()} | record.metrics
+
+
+class Evaluated(dict[str, float]):
+    """Scripts print the loss of an evaluation, often after hours of training."""
+
+    def __missing__(self, key: str) -> float:
+        if not key.endswith("_loss"):
+            raise KeyError(key)
+        Voice().warn(f"{key} is NaN: umbel scores held-out rows by reward, and computes no loss.")
+        return math.nan
