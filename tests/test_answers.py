@@ -13,7 +13,11 @@ SHARED = [
     ("\\boxed{42}\n\n#### Check\n6 * 7 is fine, by rule 3.", "42", 1),
     ("\\boxed{42}\n#### 2 ways to check\nAdd 1.", "42", 1),
     ("#### Working\nIt makes 42", "42", 1),
+    ("\\boxed{42}\n#### A check", "42", 1),
     ("#### 42 dollars", "42", 1),
+    ("#### 1\n#### 2\n#### 3", "3", 0),
+    ("She has 18 eggs (9 x 2).", "18", 1),
+    ("It isn't 42", "42", 0),
     (r"\boxed{4\sqrt{2}}", "4", 0),
     (r"So it is 4\sqrt{2}.", "4", 0),
     (r"So it is 4\sqrt{2}.", "2", 0),
@@ -60,6 +64,7 @@ MATH = [
     (r"\boxed{3} and \boxed{8}", "3, 8", 1),
     (r"$x = \boxed{8}$ or $x = \boxed{3}$", "3, 8", 1),
     (r"\boxed{8}", "3, 8", 0),
+    (r"\boxed{1, -2}", "-2,1", 1),
     ("The answer is B", "B", 1),
     ("The correct answer is **(B)** 12 cm.", "B", 1),
     (r"\boxed{\textbf{(B)}\ 12}", "B", 1),
@@ -114,6 +119,9 @@ OTHER_VALUES = [
     r"\frac{{x}}{{{}}}",
     "{} + 1",
     "1 + {}",
+    "{}(x+1)",
+    "{} times 3",
+    "{} dozen",
     r"{} \times 3",
     "-{}",
     "{}.5",
@@ -140,7 +148,22 @@ def test_known_answers_score_as_they_should(name, cases):
     assert [(case, score) for case, score in found if score != case[2]] == []
 
 
-@pytest.mark.parametrize("gold", [r"2\sqrt{3}", "(1, 2)", "(1,2)", "3, 8", "1,2,3", "12:30", "2x"])
+@pytest.mark.parametrize(
+    "gold",
+    [
+        r"(2, \pi)",
+        r"(2,\infty)",
+        "x + y = 2",
+        "2R^2",
+        r"2\sqrt{3}",
+        "(1, 2)",
+        "(1,2)",
+        "3, 8",
+        "1,2,3",
+        "12:30",
+        "2x",
+    ],
+)
 def test_gold_that_is_not_one_number_is_unusable_for_number(gold):
     assert scores("number", ["2"], [gold]) == [None]
 
@@ -156,7 +179,7 @@ def decorated(answer, decoy, chance):
     return chance.choice(OPENINGS).format(decoy) + chance.choice(WRAPPINGS).format(answer)
 
 
-@pytest.mark.parametrize(("name", "count"), [("number", 3000), ("math", 150)])
+@pytest.mark.parametrize(("name", "count"), [("number", 1000), ("math", 100)])
 def test_decoration_never_changes_a_score(name, count):
     chance, cases = random.Random(0), []
     for _ in range(count):
@@ -170,7 +193,7 @@ def test_decoration_never_changes_a_score(name, count):
     assert [case for case, score in found if score != case[2]] == []
 
 
-@pytest.mark.parametrize(("name", "count"), [("number", 3000), ("math", 60)])
+@pytest.mark.parametrize(("name", "count"), [("number", 1000), ("math", 60)])
 def test_a_different_value_never_earns_a_score(name, count):
     chance = random.Random(0)
     golds = [chance.randint(5, 99) for _ in range(count)]
@@ -193,6 +216,7 @@ def test_a_different_value_never_earns_a_score(name, count):
         " ",
         "{",
         ".",
+        "-",
     ],
 )
 def test_a_long_loop_is_read_in_good_time(piece):

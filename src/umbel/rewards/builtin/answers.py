@@ -141,13 +141,30 @@ def marked_answer(text: str, in_words: bool) -> Answer | None:
         line, has_body = hashed[1].strip(), bool(text[hashed.end() : hashed.end() + 99].strip())
         if _NUMBERED_HEADING.match(line):
             continue
-        is_outranked = markers and markers[-1][0] != "####"
-        if not _TITLE.match(line) and not (has_body and is_outranked and has_words(line)):
-            return Answer((line,), "marked")
+        is_title = bool(_TITLE.match(line))
+        if markers and markers[-1][0] != "####":  # after another marker, a heading is likelier
+            is_title |= not line or (has_words(line) and (has_body or not re.search(r"\d", line)))
+        if not is_title:
+            return Answer(_listed_lines(text, [*markers, marker]), "marked")
         titles.append(line)
     if in_words and titles and not _stated(text, in_words):
         return Answer((titles[0],), "marked")
     return None
+
+
+def _listed_lines(text: str, markers: list[re.Match[str]]) -> tuple[str, ...]:
+    """What the last `####` marks, and those on the lines just before it."""
+    parts: list[str] = []
+    following = None
+    for marker in reversed(markers):
+        line = _HASHED.match(text, marker.end()) if marker[0] == "####" else None
+        if not line or (following and text[line.end() : following].strip()):
+            break
+        if following and (line.end() > following or not re.fullmatch(r"[-\d.,/ ]+", line[1])):
+            break
+        parts.append(line[1].strip())
+        following = marker.start()
+    return tuple(dict.fromkeys(reversed(parts)))
 
 
 def _listed_boxes(text: str, markers: list[re.Match[str]]) -> tuple[str, ...]:

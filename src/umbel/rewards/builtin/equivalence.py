@@ -72,9 +72,9 @@ class Checker:
         text = ", ".join(undecorated(part, answer.boxed) for part in parts)
         if _DELIMITED.search(text):
             return self._parse(text, False)
-        if re.fullmatch(r"-?\d+(?: \d{3})*(?:,\d{1,2})?", text) and answer.found != "marked":
-            return self._parse(text, False)  # a decimal comma, or spaces between thousands
-        return self._parse(f"\\boxed{{{_as_latex(text)}}}", True)
+        meanings = self._parse(f"\\boxed{{{_as_latex(text)}}}", True)
+        # "2,5" is a list or has a decimal comma.
+        return meanings + self._parse(text, False) if re.fullmatch(r"-?\d+,\d+", text) else meanings
 
     def _parse_anew(self, text: str, is_formula: bool) -> list[Any]:
         """Of a formula that does not parse, no piece is taken for the whole."""
@@ -134,13 +134,16 @@ def _is_language(letters: str, written: str) -> bool:
 
 def _has_letters(text: str) -> bool:
     return bool(
-        re.search(r"[a-zA-Z\u0370-\u03ff]", re.sub(r"\\[a-zA-Z]+|(?<=\d)[eE](?=-?\d)", "", text))
+        re.search(
+            r"[a-zA-Z\u0370-\u03ff]",
+            re.sub(r"(?:°|\\circ\}?) ?[CF]\b|\\[a-zA-Z]+|(?<=\d)[eE](?=-?\d)", "", text),
+        )
     )
 
 
 def _scaled(text: str) -> str:
     """The library would drop "million" as a unit."""
-    return _SCALED.sub(lambda scale: f"*{10 ** SCALES[scale[1]]}", text)
+    return _SCALED.sub(lambda scale: f"*{SCALES[scale[1]]}", text)
 
 
 def _as_latex(text: str) -> str:

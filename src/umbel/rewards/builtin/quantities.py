@@ -1,14 +1,16 @@
 """Read the number that an answer gives. One that is part of an expression is no such number."""
 
+import math
 import re
 import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 from itertools import pairwise
 
-from umbel.rewards.builtin.answers import Answer, undecorated, unstyled
+from umbel.rewards.builtin.answers import Answer, has_words, undecorated, unstyled
 
-SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000}
+SCALES |= {"million": 10**6, "billion": 10**9, "trillion": 10**12}
 _DECIMAL = r"-?\d*\.?\d+"
 _UNIT = r"(?:[kcdm]?m|ft|in|yd|mi|s|units?|inch(?:es)?|feet|met[er]+s?)"
 _SHORT_UNIT = (
@@ -20,7 +22,7 @@ _SPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
         "[\N{MINUS SIGN}\N{EN DASH}]": "-",
-        r"<<[^<>\n]*>>|</?[a-zA-Z]\w*>|[-=]+>|(?m:^ *>+)": " ",
+        r"<<[^<>\n]*>>|</?[a-zA-Z]\w*>|[-=]{1,3}>|(?m:^ *>+)": " ",
         r"(?<![\d)])\*\*|\*\*(?![\d(])|`|(?<!\w)_+|_+(?![\w{])": "",
         r"(?<=\d) ?\{, ?\}": ",",
         r"(?<=\d),?\\[,!] ?(?=\d{3})": ",",
@@ -53,19 +55,28 @@ _NUMBER = re.compile(
     rf"(?P<scale>(?: +(?i:{'|'.join(SCALES)})\b)*)",
     re.ASCII,
 )
+_OPERATION = r"(?:times|plus|minus|over|(?:divided|multiplied) by)"
 # What makes a number an operand, or denies it.
 _BEFORE = re.compile(
     r"(?:(?:[\d)}]|\b[a-zA-Z]|\\[a-z]+|π)[-+*/÷]|(?:[\d)}]|\b[xyzn]|\\[a-z]+) *[-+*/÷]|\d *x"
     r"|[\^_√∛±<>≤≥≠]|!=|[<>]=|\\[a-zA-Z]+|[}\]]\{"
-    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp|not|n't|root of|(?:more|less|greater) than))[ ({\[]*\Z"
+    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp|not|\w+n't|root of|(?:more|less|greater) than))[ ({\[]*\Z"
+    rf"|\d {_OPERATION} \Z"
     r"|\d(?:[.:]|\*\*|\()\Z|\w[({]\Z"
 )
 _AFTER = re.compile(
     r"[ )}]*(?:[-+*/÷x]\*? *[\d(\\√π]|[-+*/] *[xyzn]\b|[-+*][a-z]\b|[\^√∛π±<>≤≥]|\\[a-zA-Z]"
-    r"|(?:pi|sqrt|squared|cubed)\b)"
-    r"|[.:_]\{?\d|\.\\|\(\d|_| [xyz]\b"
+    rf"|(?:pi|sqrt|squared|cubed|and a (?:half|third|quarter))\b|{_OPERATION} \d)"
+    r"|[.:_]\{?\d|\.\\|\((?:\d|[a-z]\b)|_|[A-Z]\^|[KMB]\b| [xyz]\b"
     rf"|(?! ?(?i:{_SHORT_UNIT})\b)(?:[a-z]{{1,3}}\b| [a-z]$)"
 )
+# A tuple, an interval, a matrix, or an equation that is not solved.
+_STRUCTURE = re.compile(
+    r"^\s*(?:\w\s*=\s*)?[(\[].*,(?!\d{3}).*[)\]]\s*$|\\begin|\\infty"
+    r"|(?:\d[xyz]\b|\b[xyz] *[-+^]|[-+] *[xyz]\b)[^=]*=[^=]*$"
+)
+_ALGEBRA = re.compile(r"[+*|]|\b(?![ap]\.m)[a-fi-knp-rt-z]\b")
+_CALCULATION_AFTER = re.compile(r"(?<=[\w%]) \([\d. ]+(?:[-+*/x][\d. ]+)+\)\W*\Z")
 _CHOICE = re.compile(r"(?i)[^\d.\n]{0,20}\bor\b[^\d.\n]{0,20}|[ ,]*(?:and|to) ")
 _SEPARATOR = re.compile(r"[\s,;|]+")
 _MOST_DIGITS, _CONTEXT = 1000, 40
@@ -74,7 +85,7 @@ _MOST_DIGITS, _CONTEXT = 1000, 40
 def number_in(answer: Answer) -> Fraction | None:
     """`None` if the answer is no number, or offers several."""
     if answer.found == "prose":
-        return _last(list(_NUMBER.finditer(_typed(answer.text))))
+        return _last(list(_NUMBER.finditer(_CALCULATION_AFTER.sub("", _typed(answer.text)))))
     values = {_first(undecorated(part, answer.boxed)) for part in answer.parts}
     return values.pop() if len(values) == 1 else None
 
@@ -103,12 +114,16 @@ def _typed(text: str) -> str:
 
 def _first(text: str) -> Fraction | None:
     """An answer may go on, as in "72 clips in 2 months", and may show its working before."""
-    text = re.sub(r"(?<=[\w%]) \((?!or |maybe )[^()]*\)$", "", _typed(text))
+    text = re.sub(r"(?<=[\w%]) \((?!or |maybe |[a-z][-+ ])[^()]*\)$", "", _typed(text))
+    if not has_words(text) and _STRUCTURE.search(text[-_MOST_DIGITS:]):
+        return None
     results = []
     for choice in re.split(r"\bor\b(?=[^=]*=)|(?:, |;|\band\b)(?= *\w{1,3} *=)", text):
         result = re.sub(r"^\s*- ", "-", re.split(r"(?<![<>!])=", choice)[-1])
         found = list(_NUMBER.finditer(result))
         if not found or len(set(_side_by_side(found))) > 1 or _is_pair(found[0]):
+            return None
+        if not has_words(result) and _ALGEBRA.search(_NUMBER.sub(" ", result).lstrip(" +")):
             return None
         results.append(None if result[found[0].end() :].startswith("!") else _value(found[0]))
     return results[0] if len(set(results)) == 1 else None
@@ -167,8 +182,8 @@ def _value(match: re.Match[str]) -> Fraction | None:
         digits = (grouped or match["plain"]).replace(",", ".")
     if not (under := Fraction(Decimal((match["under"] or "1").replace(",", "")))):
         return None
-    power = int(match["exponent"] or 0) + sum(
-        map(SCALES.__getitem__, match["scale"].lower().split())
-    )
+    scale = math.prod(SCALES[word] for word in match["scale"].lower().split())
     value = Fraction(Decimal(digits)) / under + int(match["whole"] or 0)
-    return (-value if match["minus"] else value) * Fraction(10) ** power
+    return (
+        (-value if match["minus"] else value) * scale * Fraction(10) ** int(match["exponent"] or 0)
+    )
