@@ -56,6 +56,8 @@ SHARED = [
     ("Answer: 16 eggs are laid each day.\nShe sells 9 of them for 18.", "18", 1),
     ("Answer: 16 eggs are laid each day.\nShe sells 9 of them for 18.", "16", 0),
     (r"\boxed{5!}", "5", 0),
+    (r"\boxed{2 (\sqrt{3})}", "2", 0),
+    ("#### 42 (since 6 * 7 = 42)", "42", 1),
     (r"The answer is $1,\! 000$.", 1000, 1),
     ("42", ["42"], 1),
     ("42", {"ground_truth": "42"}, None),

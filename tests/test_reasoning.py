@@ -1,5 +1,6 @@
 """What a reward reads: the marks of reasoning are in the text, and built-ins read past them."""
 
+import math
 import re
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +13,8 @@ from trl import chat_template_utils
 import umbel
 from tests.tiny import CHAT_TEMPLATE, EOS, make_completion, make_model, make_prompt, make_tokenizer
 from umbel import rewards
+from umbel.compat.trl import GRPOConfig, GRPOTrainer
+from umbel.compat.trl.rewards import think_format_reward
 from umbel.config.schema import RewardConfig, ScoringConfig
 from umbel.groups import Group
 from umbel.rewards.arguments import TrainerState
@@ -206,3 +209,32 @@ def test_parsed_completions_are_what_trl_gives(name, texts):
     parsed = [[chat_template_utils.parse_response(tokenizer, ids, prefix)] for ids in seen["ids"]]
     assert seen["messages"] == parsed
     assert found["spy"] == found["number"]
+
+
+def test_a_trl_script_gets_parsed_messages_and_its_nan_is_not_scored():
+    source = (TEMPLATES / "qwen3.jinja").read_text("utf-8")
+    tokenizer, seen = tokenizer_with(source, template=source), []
+    tokenizer.response_template = chat_template_utils.qwen3_template
+    ids = tokenizer.encode("<think>3</think>7", add_special_tokens=False)
+    model = recites([*ids, EOS], len(tokenizer))
+
+    def reward(completions, **_):
+        seen.extend(completions)
+        return [math.nan, 1, 0, 1]
+
+    arguments = GRPOConfig(
+        "run",
+        max_steps=1,
+        num_generations=4,
+        per_device_train_batch_size=4,
+        max_completion_length=8,
+        use_cpu=True,
+        bf16=False,
+    )
+    rows = [{"prompt": CHAT, "answer": 7}]
+    functions = [reward, rewards.number(), think_format_reward]
+    GRPOTrainer(model, functions, arguments, rows, processing_class=tokenizer).train()
+    assert seen == [[{"role": "assistant", "reasoning_content": "3", "content": "7"}]] * 4
+    line = umbel.Run("run").metrics[0]
+    assert line["rewards/reward"] == pytest.approx(2 / 3)
+    assert line["rewards/number"] == line["rewards/think_format_reward"] == 1

@@ -3,6 +3,12 @@
 import re
 from typing import Any
 
+# Scripts import these from here, as from `trl.rewards`.
+from umbel.compat.trl.shipped import accuracy_reward as accuracy_reward
+from umbel.compat.trl.shipped import get_cosine_scaled_reward as get_cosine_scaled_reward
+from umbel.compat.trl.shipped import get_repetition_penalty_reward as get_repetition_penalty_reward
+from umbel.compat.trl.shipped import get_soft_overlong_punishment as get_soft_overlong_punishment
+from umbel.compat.trl.shipped import reasoning_accuracy_reward as reasoning_accuracy_reward
 from umbel.reasoning import COMMON_MARKS, Marks
 from umbel.rewards.builtin.base import whole_text
 

@@ -15,7 +15,7 @@ from umbel.rewards.builtin.answers import (
     undecorated,
     unstyled,
 )
-from umbel.rewards.builtin.quantities import SCALES, ends_in_guesses, ends_on, number_in
+from umbel.rewards.builtin.quantities import SCALES, ends_in_guesses, mentions, number_in
 
 _DELIMITED = re.compile(r"(?<!\\)\$[^$]+\$|\\[(\[]")
 _SCALED = re.compile(rf"(?<=\d)(?:\s|\\[ ,]|\\text\{{)+({'|'.join(SCALES)})\b(?:\s*\}})?")
@@ -102,8 +102,8 @@ def _by_number(number: Fraction, gold: Answer, answer: Answer) -> bool | None:
     if ends_in_guesses(answer.text):
         return False
     is_loose = answer.found == "prose" and not _DELIMITED.search(answer.text)
-    if (found := number_in(answer)) is None:
-        return False if is_loose and ends_on(answer.text, number) else None
+    if (found := number_in(answer)) is None:  # the library would settle for an operand
+        return False if is_loose and mentions(answer.text, number) else None
     if found == number:
         result = answer.text.rpartition("=")[2]
         return True if has_words(result) or not _has_letters(result) else None
@@ -133,12 +133,8 @@ def _is_language(letters: str, written: str) -> bool:
 
 
 def _has_letters(text: str) -> bool:
-    return bool(
-        re.search(
-            r"[a-zA-Z\u0370-\u03ff]",
-            re.sub(r"(?:°|\\circ\}?) ?[CF]\b|\\[a-zA-Z]+|(?<=\d)[eE](?=-?\d)", "", text),
-        )
-    )
+    rest = re.sub(r"(?:°|\\circ\}?) ?[CF]\b|\\[a-zA-Z]+|(?<=\d)[eE](?=-?\d)", "", text)
+    return bool(re.search(r"[a-zA-Z\u0370-\u03ff]", rest))
 
 
 def _scaled(text: str) -> str:

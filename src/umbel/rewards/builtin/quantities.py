@@ -75,8 +75,9 @@ _STRUCTURE = re.compile(
     r"^\s*(?:\w\s*=\s*)?[(\[].*,(?!\d{3}).*[)\]]\s*$|\\begin|\\infty"
     r"|(?:\d[xyz]\b|\b[xyz] *[-+^]|[-+] *[xyz]\b)[^=]*=[^=]*$"
 )
-_ALGEBRA = re.compile(r"[+*|]|\b(?![ap]\.m)[a-fi-knp-rt-z]\b")
+_ALGEBRA = re.compile(r"[+*|√π]|\\[a-z]|\b(?![ap]\.m)[a-fi-knp-rt-z]\b")
 _CALCULATION_AFTER = re.compile(r"(?<=[\w%]) \([\d. ]+(?:[-+*/x][\d. ]+)+\)\W*\Z")
+_REMARK = re.compile(r"(?:(?<=[a-z]{2})|(?= \([^()\\]*(?:[a-z]{3}|=))) \((?!or |maybe )[^()]*\)$")
 _CHOICE = re.compile(r"(?i)[^\d.\n]{0,20}\bor\b[^\d.\n]{0,20}|[ ,]*(?:and|to) ")
 _SEPARATOR = re.compile(r"[\s,;|]+")
 _MOST_DIGITS, _CONTEXT = 1000, 40
@@ -90,10 +91,9 @@ def number_in(answer: Answer) -> Fraction | None:
     return values.pop() if len(values) == 1 else None
 
 
-def ends_on(text: str, number: Fraction) -> bool:
-    """Whether the last number of `text` is `number`, whatever stands around it."""
-    last = list(_NUMBER.finditer(_typed(text)))[-1:]
-    alone = (_NUMBER.fullmatch(match[0]) for match in last)
+def mentions(text: str, number: Fraction) -> bool:
+    """Whether `number` is written in `text`, whatever stands around it."""
+    alone = (_NUMBER.fullmatch(match[0]) for match in _NUMBER.finditer(_typed(text)))
     return any(match and _value(match) == number for match in alone)
 
 
@@ -114,7 +114,7 @@ def _typed(text: str) -> str:
 
 def _first(text: str) -> Fraction | None:
     """An answer may go on, as in "72 clips in 2 months", and may show its working before."""
-    text = re.sub(r"(?<=[\w%]) \((?!or |maybe |[a-z][-+ ])[^()]*\)$", "", _typed(text))
+    text = _REMARK.sub("", _typed(text))
     if not has_words(text) and _STRUCTURE.search(text[-_MOST_DIGITS:]):
         return None
     results = []
@@ -184,6 +184,5 @@ def _value(match: re.Match[str]) -> Fraction | None:
         return None
     scale = math.prod(SCALES[word] for word in match["scale"].lower().split())
     value = Fraction(Decimal(digits)) / under + int(match["whole"] or 0)
-    return (
-        (-value if match["minus"] else value) * scale * Fraction(10) ** int(match["exponent"] or 0)
-    )
+    value *= scale * Fraction(10) ** int(match["exponent"] or 0)
+    return -value if match["minus"] else value
