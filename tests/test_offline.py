@@ -68,9 +68,11 @@ def test_both_row_shapes_give_the_same_run_and_it_resumes(offline):
     )
     umbel.train(offline, steps=2, output="b")
     resumed = umbel.train(offline, steps=4, output="b", resume=True)
-    assert [line for line in untimed(resumed) if line["step"] != 2 or "loss" in line] == untimed(
-        first
+    # The held-out rows are written differently, and so have another fingerprint.
+    expected, found = (
+        [line | {"eval/fingerprint": None} for line in untimed(run)] for run in (first, resumed)
     )
+    assert [line for line in found if line["step"] != 2 or "loss" in line] == expected
 
 
 def test_a_completion_ends_with_eos_unless_it_is_truncated_or_cut(offline):

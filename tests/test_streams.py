@@ -24,7 +24,7 @@ ROWS = [{"prompt": f"q{n}", "answer": n} for n in range(10)]
 
 
 def endless():
-    return (yield from ({"prompt": f"q{n}", "answer": n} for n in count()))
+    yield from ({"prompt": f"q{n}", "answer": n} for n in count())
 
 
 class Indexed(torch.utils.data.Dataset):
@@ -171,3 +171,4 @@ def test_trls_trainer_takes_them(model_folder, make):
     args = GRPOConfig("run", max_steps=2, use_cpu=True, bf16=False, **sizes)
     trainer = GRPOTrainer(model_folder, letter_share, args, make())
     assert trainer.train().global_step == 2
+    assert trainer.state.epoch == (1 if make is iterable else 0.4)
