@@ -16,7 +16,7 @@ from tests.test_compat_files import AXOLOTL, TRL, WIZARD, flat, write_rows
 from umbel import InputError
 from umbel.compat.axolotl import data
 from umbel.compat.formats import open_config
-from umbel.compat.trl import open_r1_rewards, shipped
+from umbel.compat.trl import open_r1_rewards, rewards
 from umbel.compat.wizard import spec
 from umbel.compat.wizard.rewards import Reward
 
@@ -85,7 +85,7 @@ def test_the_rewards_that_scripts_import_score_as_trls(name, arguments):
         "completion_ids": [[1], [1, 2, 1, 2], [3] * 9],
         "solution": ["7"] * 3,
     }
-    ours, theirs = (getattr(each, name) for each in (shipped, trl.rewards))
+    ours, theirs = (getattr(each, name) for each in (rewards, trl.rewards))
     if arguments:
         ours, theirs = ours(*arguments), theirs(*arguments)
     assert ours(**given) == pytest.approx(theirs(**given))

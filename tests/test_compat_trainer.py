@@ -275,14 +275,20 @@ def test_what_scripts_do_after_training_works(make):
 
 
 def test_save_model_writes_the_model_as_it_is_at_that_moment(make, model_folder):
-    trainer = make(max_steps=1)
+    trainer = make(max_steps=1, save_strategy="no")
     trainer.add_callback(on("on_step_begin", lambda **_: trainer.save_model("before")))
     trainer.train()
     trainer.model.generation_config.eos_token_id = 7
     trainer.processing_class.chat_template = "changed"
     trainer.save_model("after")
+    trainer._save_checkpoint(trainer.model, trial=None)
+    assert Path("run/checkpoint-1/model.safetensors").exists()
     torch.testing.assert_close(
         load_file("before/model.safetensors"), load_file(f"{model_folder}/model.safetensors")
+    )
+    make(model=AutoModelForCausalLM.from_pretrained(model_folder)).save_model("untrained")
+    torch.testing.assert_close(
+        load_file("untrained/model.safetensors"), load_file("before/model.safetensors")
     )
     assert transformers.GenerationConfig.from_pretrained("after").eos_token_id == 7
     assert Path("after/chat_template.jinja").read_text() == "changed"

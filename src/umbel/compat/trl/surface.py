@@ -96,6 +96,14 @@ class Surface:
         if is_first_process():
             self.callback_handler.save_state(self._file("trainer_state.json"))
 
+    def _save_checkpoint(self: Any, *_: Any, **__: Any) -> None:
+        """A run ends with one anyway, unless it keeps none."""
+        folder = self._job.output / f"checkpoint-{self.state.global_step}"
+        if self._job.running:
+            self._job.running.save()
+        elif not folder.exists():
+            self.save_model(folder)
+
     def is_world_process_zero(self) -> bool:
         return is_first_process()
 

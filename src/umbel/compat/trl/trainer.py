@@ -178,10 +178,14 @@ class GRPOTrainer(Surface):
         if is_first_process():
             self._save(os.fspath(output_dir or self._job.output))
 
-    def _save(self, output_dir: Any = None) -> None:
+    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
         job, folder = self._job, Path(output_dir or self._job.output)
         run = job.trained or job.output  # a script may only save what an earlier call of it trained
-        if job.running or job.is_replaced or not (run / FINAL).is_dir():
+        is_untrained = job.trained is None and job.model_in_memory is not None
+        if state_dict is not None:
+            self.model.save_pretrained(folder, state_dict=state_dict)
+            self.processing_class.save_pretrained(folder)
+        elif job.running or job.is_replaced or is_untrained or not (run / FINAL).is_dir():
             saving.save_object(self.model, self.processing_class, folder)
         else:
             finishing.copy_final(run, folder)
