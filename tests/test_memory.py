@@ -22,6 +22,7 @@ from umbel.fitting import least_setup
 from umbel.loaded import adapter_for
 from umbel.model import loading
 from umbel.model.memory import is_out_of_memory
+from umbel.model.network import Network
 from umbel.model.sizes import count_sizes
 from umbel.recipes import summaries, write_recipe
 from umbel.training.gradient import Gradient
@@ -277,3 +278,17 @@ def test_a_resumed_run_keeps_its_shrunken_packs_unless_told_a_size(
     monkeypatch.setattr(Sizing, "budget", lambda *a: budgets.append(budget(*a)) or budgets[-1])
     umbel.train(settings, resume=True, memory=keys)
     assert set(budgets) == {tokens}
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"), [(torch.optim.AdamW, "step"), (Gradient, "_loss"), (Network, "trained")]
+)
+def test_no_advice_on_memory_is_already_followed(settings, monkeypatch, owner, method):
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(owner, method, fail)
+    for lora in (False, True):
+        with pytest.raises(TrainingError, match="Out of memory") as caught:
+            umbel.train(settings, lora=lora, execution={"fused_optimizer": False}, overwrite=True)
+        assert ("lora = true" in str(caught.value)) != lora

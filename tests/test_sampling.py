@@ -14,16 +14,19 @@ from umbel.sampling.engine import Request
 ROOT = (0, 40, 41, EOS, 42)
 PROMPTS = [(*ROOT, 50, 51, 52), ROOT, (*ROOT, 50, 51, 52), (*ROOT, *range(60, 80)), (*ROOT, 9)]
 LONG_ROOTED = [(*range(3, 140), *ids) for ids in PROMPTS[:2]]
+ALWAYS_FAST = {kind for kind, _, _ in ARCHITECTURES.values()} - {
+    kind for kind, _, path in ARCHITECTURES.values() if path == "plain"
+}
 both_engines = pytest.mark.parametrize("engine", ["builtin", "plain"])
 
 
 def sample(model, prompts=PROMPTS, count=3, rows=None, seed=0, off=(), **settings):
     settings = {"max_tokens": 8} | settings
     policy, path = make_policy(model, rows, off=off, warn=pytest.fail, **settings)
-    assert (
-        all(each.kind != "failed" for each in policy.plan.omissions)
-        or not policy.plan.shared_prompts
-    ), path.summary
+    # Otherwise a fault would be met at start-up, and the plain engine tested in its place.
+    if model.config.model_type in ALWAYS_FAST or policy.plan.shared_prompts:
+        assert policy.plan.shared_prompts, path.summary
+        assert all(each.kind != "failed" for each in policy.plan.omissions), path.summary
     requests = [Request(make_prompt(ids), count, (seed, n)) for n, ids in enumerate(prompts)]
     with policy.computing():
         return path.engine.sample(requests, SamplingConfig(**settings))

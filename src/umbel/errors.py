@@ -25,6 +25,13 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_folded[near[0]]!r}?" if near else ""
 
 
+def either(*options: object) -> str:
+    """A sentence of those options that are text."""
+    *others, last = [option for option in options if option and isinstance(option, str)]
+    text = f"{', '.join(others)}, or {last}" if others else last
+    return f"{text[0].upper()}{text[1:]}."
+
+
 def brief(value: object, limit: int = 80) -> str:
     """`value` as it would be written in code, shortened to fit in a message."""
     text = repr(value)

@@ -9,6 +9,7 @@ import torch
 
 from umbel.config import Config
 from umbel.data.chat_templates import with_chat_template
+from umbel.errors import either
 from umbel.folder import ADAPTER_CONFIG
 from umbel.model.hardware import (
     choose_device,
@@ -28,11 +29,6 @@ from umbel.sampling.engine import Engine
 from umbel.sampling.routing import LocalEngine
 from umbel.training.checkpoints import Checkpoint
 from umbel.training.keeping import load_weights
-
-_LESS_MEMORY = (
-    'Set lora = true, and if that is not enough, model.quantize = "4bit". Or stop other programs '
-    "that use the device."
-)
 
 
 @dataclass(frozen=True)
@@ -126,7 +122,7 @@ def ready_network(
     forbid_swapping(device)
     if config.device == "auto" and device.type == "cpu" and (advice := unseen_gpu()):
         warn(f'{advice}\nTo run on the CPU without this warning, set device = "cpu".')
-    with out_of_memory_explained(f"on {device}", _LESS_MEMORY), ExitStack() as stack:
+    with out_of_memory_explained(f"on {device}", _less_memory(config)), ExitStack() as stack:
         network = stack.enter_context(network_for(config, adapter, checkpoint))
         if _chose_float16(config, network.model) and _overflows(network.model, tokenizer):
             warn("The model overflows in float16, so it runs in float32, which is much slower.")
@@ -146,6 +142,17 @@ def device_for(config: Config) -> torch.device:
     """Where the model will compute."""
     stays = config.device == "auto" and not isinstance(config.model.path, str)
     return config.model.path.device if stays else choose_device(config.device)
+
+
+def _less_memory(config: Config) -> str:
+    is_adapted = config.lora or config.model.has_adapter
+    can_quantize = isinstance(config.model.path, str) and config.model.quantize != "4bit"
+    return either(
+        "stop other programs that use the device",
+        not is_adapted and "start a new run with lora = true",
+        is_adapted and can_quantize and 'start a new run with model.quantize = "4bit"',
+        "use a smaller model",
+    )
 
 
 def _chose_float16(config: Config, model: Any) -> bool:

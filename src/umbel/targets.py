@@ -12,6 +12,7 @@ from umbel.config.files import read_config_file
 from umbel.config.overrides import as_table
 from umbel.config.table import OBJECT_PREFIX
 from umbel.errors import InputError
+from umbel.evaluation.standing import how_good
 from umbel.folder import (
     ABOUT,
     ADAPTER_CONFIG,
@@ -158,13 +159,8 @@ def _chosen(
                 f"--checkpoint best: no checkpoint of {run} was evaluated. Choose last, and set "
                 "data.eval for the next run."
             )
-        metric, merit = best.state["metric"], best.state["merit"]
-        values = {
-            line["step"]: line[metric] for line in read_lines(run / METRICS) if metric in line
-        }
-        sign = 1 if values.get(best.step, merit) == merit else -1
-        if values.get(0) is not None and sign * values[0] >= merit:
-            note(f"By {metric}, no checkpoint is better than the untrained model.")
+        if caveat := how_good(best, read_lines(run / METRICS)).caveat:
+            note(caveat)
         return best
     step = list(paths)[-1] if which == "last" else which.removeprefix("step-")
     if step not in paths:

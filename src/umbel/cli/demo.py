@@ -9,6 +9,7 @@ from rich.text import Text
 import umbel
 from umbel.config import load_config
 from umbel.distributed.launch import is_first_process
+from umbel.evaluation.baselines import comparable
 from umbel.sentences import PROMPT, make_rows
 from umbel.terminal import make_console, one_line, printable
 
@@ -53,7 +54,7 @@ def run_demo(overrides: Sequence[str], overwrite: bool, resume: bool) -> None:
         sentence = printable(str(old["row"].get("sentence")), console.encoding)
         table.add_row(Text(sentence), *(_answer(group, console.encoding) for group in (old, new)))
     console.print("", table)
-    accuracy = [m["eval/rewards/exact_match"] for m in run.metrics if "eval/reward" in m]
+    accuracy = [m["eval/rewards/exact_match"] for m in comparable(run.metrics)]
     answers = sum(len(group["completions"]) for group in before)
     console.print(
         f"Held-out exact match, on {answers} sampled answers: "

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from umbel.config.training import OptimizerConfig
 from umbel.distributed.replicas import Replicas, filled_gradients
-from umbel.errors import InputError
+from umbel.errors import InputError, either
 from umbel.model.memory import out_of_memory_explained
 from umbel.training.algorithms import make_algorithm
 from umbel.training.schedule import learning_rate
 
 _VALUES_AT_ONCE = 2**18
-_LESS_STATE = 'Set lora = true, or optimizer.name = "adamw_8bit", or shard it with FSDP2.'
 
 
 class Optimizer:
@@ -67,7 +66,7 @@ class Optimizer:
         makes a few copies of one tensor at a time."""
         if not self._algorithm.defaults.get("fused"):
             largest = max(self.masters.values(), key=Tensor.numel)
-            with out_of_memory_explained("for the optimizer's update", _LESS_STATE):
+            with out_of_memory_explained("for the optimizer's update", self._less_state()):
                 largest.new_empty(3 * largest.numel())
 
     @torch.no_grad()
@@ -80,7 +79,7 @@ class Optimizer:
             group["lr"] = self.learning_rate
         before = self._versions()
         try:
-            with out_of_memory_explained("for the optimizer's state", _LESS_STATE):
+            with out_of_memory_explained("for the optimizer's state", self._less_state()):
                 self._algorithm.step()
         except BaseException:
             self.is_torn = self._versions() != before
@@ -114,6 +113,18 @@ class Optimizer:
             master = self.named[name]
             kept = value.to(master.device, copy=True) if isinstance(value, Tensor) else value
             self._algorithm.state[master][slot] = kept
+
+    def _less_state(self) -> str:
+        weights, is_adamw = self._weights, self._config.name == "adamw"
+        return either(
+            is_adamw
+            and not weights.sharded
+            and 'resume on several devices with distributed.strategy = "fsdp"',
+            weights.sharded and "resume on more devices",
+            "start a new run with "
+            + ("a lower lora.rank" if weights.network.adapted else "lora = true")
+            + ' or with optimizer.name = "adamw_8bit"' * (is_adamw and not weights.sharded),
+        )
 
     def _versions(self) -> list[Any]:
         """What changes with any write to a master or to the state."""

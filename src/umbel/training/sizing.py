@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from umbel.config.training import MemoryConfig
 from umbel.distributed.replicas import Replicas
-from umbel.errors import OutOfMemory
+from umbel.errors import OutOfMemory, either
 from umbel.model.memory import free_bytes, is_out_of_memory, release_memory, total_bytes
 from umbel.model.packing import Member, Pack
 from umbel.model.replay import WITHOUT_REPLAY, ReplayError
@@ -68,9 +68,14 @@ class Sizing:
                 if not is_out_of_memory(error):
                     raise
             if self._weights.sharded:  # the others are waiting in the middle of a pass
+                keeps_layers = self._config.gradient_checkpointing is not True
+                fix = either(
+                    "lower memory.pack_tokens",
+                    keeps_layers and "set memory.gradient_checkpointing = true",
+                    "use more devices",
+                )
                 raise OutOfMemory(
-                    "Out of memory under FSDP2, where a pass cannot be redone. Lower "
-                    "memory.pack_tokens or set memory.gradient_checkpointing = true, and --resume."
+                    f"Out of memory under FSDP2, where a pass cannot be redone. {fix}"
                 )
             release_memory()  # out here, where the traceback no longer holds the activations
             self._shrink()
@@ -122,7 +127,11 @@ class Sizing:
             self._always_checkpointing = True
             self._warn("Out of memory. Going on with gradient checkpointing.")
         else:
+            fix = either(
+                "lower sampling.max_tokens or data.max_prompt_tokens",
+                not self._weights.network.adapted and "start a new run with lora = true",
+                "use a smaller model",
+            )
             raise OutOfMemory(
-                "Out of memory, even for one completion with gradient checkpointing. Lower "
-                "sampling.max_tokens or data.max_prompt_tokens, add [lora], or set model.quantize."
+                f"Out of memory, even for one completion with gradient checkpointing. {fix}"
             )

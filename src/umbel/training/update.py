@@ -11,7 +11,7 @@ from torch import Tensor
 from umbel.config.objective import ObjectiveConfig
 from umbel.config.training import MemoryConfig
 from umbel.distributed.replicas import Replicas
-from umbel.errors import OutOfMemory, TrainingError
+from umbel.errors import OutOfMemory, TrainingError, either
 from umbel.model.reference import Reference
 from umbel.objective.batch import Batch, Place
 from umbel.signals import uninterrupted
@@ -129,8 +129,10 @@ class Updater:
     def _skip(self) -> None:
         self._skips_in_a_row += 1
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            is_half = self._weights.dtype != torch.float32
+            fix = either("lower optimizer.learning_rate", is_half and 'set dtype = "float32"')
             raise TrainingError(
                 f"The gradient was not finite in {self._skips_in_a_row} updates in a row, and none "
-                'was applied. Lower optimizer.learning_rate, or set dtype = "float32".'
+                f"was applied. {fix}"
             )
         self._weights.world.warn("The gradient was not finite, so this update was skipped.")
