@@ -26,6 +26,7 @@ def pretending(kind="cuda", capability=(9, 0), gigabytes=24):
         import_module(name)
     _device_constructors()  # it remembers torch's factories as they are at its first call
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # the device watches only this thread
         _patch_tensors(patch, gpu)
         _patch_factories(patch, gpu)
         (_patch_cuda if kind == "cuda" else _patch_mps)(patch, gpu)

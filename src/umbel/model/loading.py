@@ -1,5 +1,6 @@
 """Load a model and its tokenizer, and say what to do when that fails."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,10 +44,17 @@ def load_tokenizer(config: ModelConfig) -> Any:
 
 def load_named_tokenizer(source: str, key: str, **options: Any) -> Any:
     options = {"trust_remote_code": False} | options  # left out, transformers would ask
-    with explained_loading(key, source):
-        tokenizer = AutoTokenizer.from_pretrained(_expanded(source), **options)
+    lacking = InputError(f"{key}: {source} holds no tokenizer. Name one with model.tokenizer.")
+    try:
+        with explained_loading(key, source):
+            tokenizer = AutoTokenizer.from_pretrained(_expanded(source), **options)
+    except InputError:
+        names = " ".join(file.name for file in Path(source).expanduser().glob("*"))
+        if "config.json" in names.split() and not re.search("token|vocab|piece|tekken", names):
+            raise lacking from None
+        raise
     if _ordinary_tokens(tokenizer) <= 0:
-        raise InputError(f"{key}: {source} holds no tokenizer. Name one with model.tokenizer.")
+        raise lacking
     return tokenizer
 
 
