@@ -453,3 +453,17 @@ def test_a_file_that_changes_directory_as_it_loads_moves_no_other_path():
     )
     Path("stays.py").write_text("def reward(completion): return 1")
     assert scores("moves.py:reward", {"use": "stays.py:reward", "workers": 2}) == [6] * 4
+
+
+@pytest.mark.parametrize(
+    ("keys", "advice", "followed"),
+    [
+        ({"weight": -1}, "a weight of 0 or more", {"weight": 0}),
+        ({"normalize": "group"}, 'normalize = "max"', {"normalize": "max"}),
+    ],
+)
+def test_the_advice_on_a_signed_reward_in_a_product_works(settings, keys, advice, followed):
+    settings |= {"steps": 1, "scoring": {"combine": "product"}}
+    with pytest.raises(InputError, match=advice):
+        umbel.train(settings, rewards=[{"use": "length"} | keys])
+    assert len(umbel.train(settings, rewards=[{"use": "length"} | followed]).metrics) == 1

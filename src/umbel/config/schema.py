@@ -302,8 +302,9 @@ class Config(Table):
         for number, reward in enumerate(self.rewards):
             signed = reward.weight < 0 or reward.normalize in ("group", "batch")
             if signed and self.scoring.combine in ("product", "geometric_mean"):
+                other = "a weight of 0 or more" if reward.weight < 0 else 'normalize = "max"'
                 raise ValueError(
                     f"rewards.{number}: a negative weight or a standardised score has no meaning "
-                    f'in {self.scoring.combine}. Use scoring.combine = "sum", or normalize = "max".'
+                    f'in {self.scoring.combine}. Use scoring.combine = "sum", or {other}.'
                 )
         return self

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 # Scripts import these from here, as from `trl.rewards`.
+from umbel.compat.trl.shipped import SoftOverlong
 from umbel.compat.trl.shipped import accuracy_reward as accuracy_reward
 from umbel.compat.trl.shipped import get_cosine_scaled_reward as get_cosine_scaled_reward
 from umbel.compat.trl.shipped import get_repetition_penalty_reward as get_repetition_penalty_reward
@@ -20,14 +21,12 @@ def think_format_reward(completions: list[Any], **_: Any) -> list[float]:
     return [float(bool(_REASONING.match(whole_text(each)))) for each in completions]
 
 
-class SoftOverlongPunishment:
-    """Falls from 0 to -1 over the last `ramp` tokens before `limit` (Yu et al. 2025, DAPO)."""
+class SoftOverlongPunishment(SoftOverlong):
+    """With the defaults that TRL's command gives it."""
 
     def __init__(self, limit: int = 1280, ramp: int = 256) -> None:
-        self._free, self._ramp = limit - ramp, ramp
-
-    def __call__(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [-min(1, max(0, len(ids) - self._free) / self._ramp) for ids in completion_ids]
+        super().__init__(limit, ramp)
+        self.__name__ = type(self).__name__
 
 
 class ReasoningAccuracy:
