@@ -9,10 +9,15 @@ advice that is already followed does too.
 
 import re
 import string
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import umbel
+from tests.conftest import saved_model
+from tests.fake_vllm import FakeVllm
+from tests.pretend import pretending
 from tests.schooled import LETTERS, as_base_model, healthy, quick, right, rows  # noqa: F401
 from tests.test_diagnosis import (
     LEAKY,
@@ -26,6 +31,7 @@ from tests.test_diagnosis import (
 )
 from tests.test_offline import scored_rows
 from umbel.checking import check as checking
+from umbel.checking.problems import memory_problems
 from umbel.config import load_config
 from umbel.config.overrides import merge
 
@@ -71,11 +77,15 @@ def prompt_only(completion, prompt):
 
 
 def any_letter(completion, answer):
-    return float(completion[:1] in (answer or LETTERS) and bool(completion))
+    return right(completion, answer) if answer else float(bool(completion))
 
 
-def as_number(completion, answer):
-    return float(ord(completion[:1] or " ") == answer)
+def soon_easy(completion, answer, trainer_state):
+    return any_letter(completion, answer or "a" * (trainer_state.global_step < 3))
+
+
+def as_digits(completion, answer):
+    return float(completion.isdigit() and int(completion) == answer)
 
 
 def as_text(completion, answer):
@@ -95,11 +105,19 @@ def thrice(completion, answer):
 
 
 def easy_or_hard(completion, answer):
-    return 1.0 if answer in "abc" else thrice(completion, answer)
+    return 1.0 if answer in "abc" else float(completion[:2] == answer * 2)
 
 
 def is_short(completion):
     return float(len(completion) < 3)
+
+
+def marks(completion):
+    return sum(map(completion.count, "!?;")) / 16
+
+
+def huge(completion):
+    return 1e12 * len(completion)
 
 
 def pays_silence(completion):
@@ -128,7 +146,6 @@ PROMPT_ONLY = {
     "its weight": rewards(right, weighted(prompt_only, 0)),
 }
 STRICTER = {"harder rows": training_on(rows(range(6))), "stricter": rewards(right)}
-ALIKE = sampling(top_k=2, temperature=1e-3)
 
 # What `check` and a run's first steps both find.
 FROM_THE_START = {
@@ -159,7 +176,7 @@ FROM_THE_START = {
     "saturated guard": (
         "already saturated",
         rewards(any_letter, is_short) | training_on(EASY),
-        STRICTER | {"scoring.main": {"scoring": {"main": "is_short"}}},
+        STRICTER | {"only a guard": NO_CHANGE, "scoring.main": {"scoring": {"main": "is_short"}}},
     ),
     "alike": (
         "all the same text",
@@ -207,17 +224,11 @@ FINDINGS = {
     ),
     "mastered": (
         "saturated for 30 steps",
-        merge(rewards(any_letter) | training_on(EASY), {"diagnosis": {"text_every": 0}})
-        | {"scoring": {"pass_score": 0.5}, "evaluation": {"every": 10}, "steps": 70}
-        | rewards(
-            lambda completion, answer, trainer_state: any_letter(
-                completion, answer or ("abcde" if trainer_state.global_step < 4 else "")
-            )
-        ),
+        rewards(soon_easy) | training_on(EASY) | {"evaluation": {"every": 10}, "steps": 40},
         {
             "fewer steps": {"steps": 20},
             "evaluation.patience": {"evaluation": {"patience": 1}},
-            "harder rows": training_on(LONG[:0] + rows(range(6))),
+            "harder rows": training_on(rows(range(6))),
         },
     ),
     "collapse": (
@@ -226,7 +237,7 @@ FINDINGS = {
         {
             "learning_rate": rate(1e-4),
             "entropy_bonus": objective(entropy_bonus=0.5),
-            "beta": objective(beta=0.5),
+            "its own answer": rewards(right),
         },
     ),
     "leak": (
@@ -267,9 +278,19 @@ FINDINGS = {
     "loop": (
         "Repetition is running away",
         rewards(says_it_often) | rate(2e-3),
+        {"only once": rewards(lambda completion: "a" in completion), "learning_rate": rate(1e-4)},
+    ),
+    "loop of marks": (
+        "Repetition is running away",
+        lambda keys: (
+            {"model": saved_model(Path("blank"), initializer_range=0.02), "steps": 50}
+            | rewards(marks)
+            | rate(3e-2)
+        ),
         {
-            'built-in "repetition"': rewards(says_it_often, "repetition"),
-            "learning_rate": rate(1e-4),
+            "only once": rewards(lambda completion: len(set(completion) & set("!?;"))),
+            'built-in "repetition"': rewards(marks, weighted("repetition", 3)),
+            "learning_rate": rate(1e-3),
         },
     ),
     "drift": (
@@ -284,8 +305,8 @@ FINDINGS = {
     ),
     "many updates": (
         "clip ratio",
-        objective(updates=6) | {"steps": 5} | rate(1e-2),
-        {"learning_rate": rate(1e-4), "objective.updates": objective(updates=1)},
+        objective(updates=6, clip_low=0.01, clip_high=0.01) | {"steps": 5} | rate(3e-3),
+        {"learning_rate": rate(1e-5), "objective.updates": objective(updates=1)},
     ),
     "outlier": (
         "gradient spike",
@@ -295,21 +316,35 @@ FINDINGS = {
     "hot": (
         "forgetting",
         {"steps": 10} | rate(1e-2),
-        {"learning_rate": rate(3e-4), "beta": objective(beta=1), "[lora]": {"lora": {}}},
+        {"learning_rate": rate(3e-4)},
     ),
-    "hot adapter": (
-        "forgetting",
-        {"steps": 10, "lora": {}} | rate(3e-2),
-        {"learning_rate": rate(3e-4), "beta": objective(beta=1)},
+    "overflow": (
+        "not finite",
+        lambda keys: {"steps": 1, "dtype": "float16"} | rewards(huge) | objective(scale="none"),
+        {
+            "bound the rewards": rewards(longer),
+            "scale": objective(scale="group"),
+            "float32": {"dtype": "float32"},
+        },
+    ),
+    "rounding": (
+        "sampler's log-probs",
+        lambda keys: (
+            BRIEF
+            | rewards(longer)
+            | {
+                "model": saved_model(Path("sharp"), initializer_range=1.0),
+                "dtype": "bfloat16",
+                "memory": {"replay_gigabytes": 0},
+            }
+        ),
+        {"truncate": objective(correction="truncate"), "float32": {"dtype": "float32"}},
     ),
 }
 PROBLEMS = FROM_THE_START | {
     "wrong type": (
         "The gold answer itself earns nothing",
-        rewards(
-            lambda completion, answer: float(completion.isdigit() and int(completion) == answer)
-        )
-        | training_on(CODES),
+        rewards(as_digits) | training_on(CODES),
         {
             "how the reward compares": NO_CHANGE,
             "as str": rewards(as_text),
@@ -325,7 +360,9 @@ PROBLEMS = FROM_THE_START | {
     ),
     "rare": (
         "All 6 groups",
-        rewards(thrice) | sampling(group_size=2),
+        rewards(whole)
+        | sampling(group_size=2)
+        | training_on([row | {"answer": row["answer"] * 2} for row in rows(range(6))]),
         {"only rare": NO_CHANGE, "--groups 32": {"groups": 32}},
     ),
     "mostly flat": (
@@ -408,3 +445,53 @@ def test_following_a_findings_fix_ends_it(healthy, name):
 )
 def test_following_checks_fix_ends_the_problem(healthy, name):
     follow(of_check, healthy, PROBLEMS[name])
+
+
+@pytest.mark.slow
+def test_following_the_fix_for_a_server_that_samples_otherwise_ends_it(healthy):
+    class Rounding(FakeVllm):
+        def complete(self, body, index):
+            found = super().complete(body, index)
+            rounded = [float(round(each)) for each in found["logprobs"]["token_logprobs"]]
+            return found | {"logprobs": {"token_logprobs": rounded}}
+
+    with Rounding(healthy["model"]) as server:
+        keys = merge(BRIEF, sampling(engine="vllm-server", max_tokens=3, prompts=2))
+        keys |= objective(correction="none") | {"vllm": {"url": server.url, "max_gap": 99}}
+        ways = {"truncate": objective(correction="truncate"), "builtin": sampling(engine="builtin")}
+        follow(of_a_run, healthy, ("sampler's log-probs", keys, ways))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has", [{}, {"lora": {}, "memory": {"gradient_checkpointing": True}}])
+def test_each_fix_for_too_little_memory_lowers_the_need(healthy, has, monkeypatch):
+    monkeypatch.setattr("umbel.checking.cost._SCRATCH_VALUES", 1024)  # or it dwarfs this model
+
+    def tried(keys):
+        config = load_config(merge(healthy | {"device": "auto"} | rewards(longer), keys))
+        with pretending():
+            return config, checking.check(config, None, print).cost
+
+    ways = {
+        "add [lora]": {"lora": {"rank": 2}},
+        "adamw_8bit": {"optimizer": {"name": "adamw_8bit"}},
+        "gradient_checkpointing": {"memory": {"gradient_checkpointing": True}},
+        "pack_tokens": {"memory": {"pack_tokens": 16}},
+    }
+    config, cost = tried(has)
+    (problem,) = memory_problems(config, replace(cost, available_bytes=cost.peak_bytes - 1))
+    offered = [way for way in ways if way in problem.fix.lower()]
+    assert offered == (["pack_tokens"] if has else list(ways))
+    needs = {way: tried(merge(has, ways[way]))[1].peak_bytes for way in offered}
+    assert [way for way, need in needs.items() if need >= cost.peak_bytes] == [], needs
+
+
+@pytest.mark.slow
+def test_the_gold_answer_is_tried_in_the_tags_that_the_prompt_shows(healthy):
+    def tagged(completions, **kwargs):
+        pairs = zip(completions, kwargs["answer"], strict=True)
+        return [float(f"<done><OUT>{gold}</OUT>" in text) for text, gold in pairs]
+
+    keys = merge(healthy, rewards(tagged) | {"data": {"prompt": "<done><OUT></OUT>{prompt}"}})
+    (gold,) = checking.check(load_config(keys), None, print).golds
+    assert (gold.column, gold.score) == ("answer", 1)

@@ -4,6 +4,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,11 +14,14 @@ import pytest
 
 import umbel as library
 from tests.conftest import letter_share
+from tests.schooled import quick
 from tests.test_cli import umbel  # noqa: F401
 from tests.test_resume import interrupted, kept
 from tests.test_training import with_held_out
+from tests.tiny import make_model
 from umbel.evaluation.definition import definition
 from umbel.rewards.loading import load_function
+from umbel.training.checkpoints import Checkpoints, _sealed
 
 REWARDS = '''
 import functools, os, re, sys
@@ -179,6 +183,14 @@ def test_a_builtin_is_known_by_the_options_and_files_that_decide_scores():
     assert a == b != c
 
 
+def test_a_network_is_known_by_its_weights():
+    def scoring_with(model):
+        return definition(lambda completion_ids: model(completion_ids), {})
+
+    first, same, other = make_model(), make_model(), make_model(initializer_range=0.1)
+    assert scoring_with(first) == scoring_with(same) != scoring_with(other)
+
+
 @pytest.fixture
 def still(settings):
     """A run that learns nothing, so that any gain is false."""
@@ -211,7 +223,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("name", quick(CHANGES, "weight", "source"))
 def test_a_change_on_resuming_makes_a_new_baseline(still, name, capsys):
     change, words = CHANGES[name]
     library.train(still, steps=1)
@@ -235,9 +247,10 @@ def test_what_changes_no_score_keeps_the_baseline(still, capsys):
     reward = {"use": f"{Path.cwd()}/r.py:f", "normalize": "group"}
     run = library.train(still, resume=True, rewards=[reward], sampling={"group_size": 2})
     assert [line["step"] for line in evaluations(run)] == [0, 1, 2]
-    assert "new baseline" not in capsys.readouterr().out
+    assert not re.search("new baseline|reads the step", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_undoing_a_change_brings_the_first_baseline_back(still):
     library.train(still, steps=1)
     interrupted(still | {"rewards": [{"use": "r.py:f", "weight": 2}]}, 1, resume=True)
@@ -284,10 +297,13 @@ def test_neither_the_training_trend_nor_a_finding_spans_a_change(still, capsys):
     assert "hacking" not in {finding["kind"] for finding in run.findings}
 
 
+def test_a_reward_that_moves_with_the_step_is_no_sign_of_learning(still, capsys):
+    library.train(still, steps=1, rewards=[lambda completion, trainer_state: trainer_state.epoch])
+    assert "may be its own and not the model's" in capsys.readouterr().out
+
+
 def without_fingerprints(folder):
     """Make a run's files as they were before there were any."""
-    from umbel.training.checkpoints import Checkpoints, _sealed
-
     about = json.loads((folder / "run.json").read_text())
     (folder / "run.json").write_text(json.dumps({k: v for k, v in about.items() if k != "stages"}))
     lines = library.Run(folder).metrics

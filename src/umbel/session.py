@@ -3,6 +3,7 @@
 Every process has one. Only the first one's writes to the folder or has listeners.
 """
 
+import shlex
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,7 +20,7 @@ from umbel.evaluation.baselines import (
     stages_of,
     with_stage,
 )
-from umbel.evaluation.fingerprints import fingerprints, of_training
+from umbel.evaluation.fingerprints import fingerprints, of_training, reads_the_step
 from umbel.evaluation.standing import Standing
 from umbel.folder import FINAL, METRICS, RunFolder, read_about
 from umbel.inputs import TrainingInputs
@@ -79,6 +80,7 @@ class Session:
         # What a checkpoint would say. `None` while the weights are between two steps.
         self._state: dict[str, Any] | None = None
         about = {"umbel": umbel.__version__, "path": parts.model.path, "processes": world.size}
+        about["reads_the_step"] = reads_the_step(inputs.scorer)
         stages = with_stage([], 1, self._scoring)
         folder.begin(self.config, about | {"status": "running", "stages": stages})
         endings = Endings(config.sampling, weights.network.model, inputs.tokenizer)
@@ -297,4 +299,8 @@ class Session:
             with suppress(WriteError):
                 folder.describe(status="failed")
         if kept := Checkpoints(folder.path).paths():
-            self._display.say(f"To go on from {kept[-1]}, run the same command with --resume.")
+            named = f" and output={shlex.quote(str(folder.path))}" * (self.config.output is None)
+            self._display.say(
+                f"To go on from {kept[-1]}, run the same command with --resume{named}, and "
+                "without any --overwrite."
+            )

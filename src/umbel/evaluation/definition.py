@@ -61,7 +61,11 @@ class _Walk:
         self._numbers: dict[tuple[int, int], int] = {}
         self._met: list[Any] = []
         parts = [self._value(value)]
-        parts += [self._contents(each) for each in self._met]  # which grows meanwhile
+        for each in self._met:  # which grows meanwhile
+            try:
+                parts.append(self._contents(each))
+            except Exception:  # anyone's object may refuse to be read
+                parts.append(type(each).__name__)
         return ascii(parts)
 
     def _value(self, value: Any) -> Any:
@@ -244,9 +248,9 @@ def _numbers_of(value: Any) -> Any:
         )
     if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
         return zlib.crc32(value.to_csv().encode(errors="replace"))
-    if torch and isinstance(value, torch.nn.Module):  # one that trains may be the policy itself
-        name = getattr(value, "name_or_path", None)
-        return _without_folder(name) if name else [_numbers_of(p) for p in value.parameters()]
+    network = getattr(value, "__dict__", {}).get("model", value)  # as a pipeline holds one
+    if torch and isinstance(network, torch.nn.Module):
+        return [_numbers_of(each) for each in network.parameters()]
     if torch and isinstance(value, torch.Tensor) and not value.is_meta:
         some = value.detach().flatten()[:: max(1, value.numel() // _VALUES_COMPARED)]
         return _numbers_of(some.to("cpu", torch.float32).numpy())

@@ -1,6 +1,7 @@
 """Checksums of all that decides what a score means, besides the model."""
 
 import json
+import re
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from umbel.rewards.scoring import Scorer
 _OF_A_REWARD = {"use", "name", "options", "normalize", "workers"}
 _OF_SAMPLING = {"prompts", "group_size", "engine", "replace_flat", "max_prompts"}
 _OF_THE_LOSS = {"direction", "score_temperature", "length_normalize"}  # these do count, offline
+_STEP = re.compile(r"\b(global_step|epoch)\b")
 
 
 def fingerprints(config: Config, scorer: Scorer, held_out: Sequence[Prompt]) -> dict[str, int]:
@@ -40,6 +42,16 @@ def of_training(config: Config, rows: Any, tokenizer: Any) -> dict[str, int]:
     ]
     prompts = [rows, sorted({str(each) for each in wording}), data.last_turn]
     return {"data": _checksum(prompts), "template": _checksum(tokenizer.chat_template)}
+
+
+def reads_the_step(scorer: Scorer) -> bool:
+    """Whether a reward may change as the run goes on, though its fingerprint does not."""
+    found = (
+        definition(each.function, each.config.options)
+        for each in scorer.rewards
+        if each.config.weight
+    )
+    return any("trainer_state" in text and _STEP.search(text) for text in found)
 
 
 def _checksum(value: Any) -> int:

@@ -12,7 +12,7 @@ from umbel.config.execution import ExecutionConfig
 from umbel.config.overrides import merge
 from umbel.data.rows import Rows
 from umbel.errors import InputError
-from umbel.folder import FINAL, RunFolder, read_settings
+from umbel.folder import ADAPTER_CONFIG, FINAL, RunFolder, read_settings
 from umbel.model.hardware import dtype_name
 from umbel.model.network import Network
 from umbel.training.checkpoints import Checkpoint, Checkpoints
@@ -28,9 +28,11 @@ def checkpoint_to_resume(
     checkpoint = Checkpoints(folder.path).newest_whole(warn) if folder.resuming else None
     if checkpoint is None:
         if folder.resuming and (folder.path / FINAL).exists():
+            key = "lora.start_from" if (folder.path / FINAL / ADAPTER_CONFIG).exists() else "model"
             raise InputError(
                 f"--resume: {folder.path} has a trained model but no checkpoint to go on from. "
-                f"Train {folder.path / FINAL} in a new folder, or start again with --overwrite."
+                f"Set {key} to {folder.path / FINAL} and output to a new folder, or start again "
+                "with --overwrite."
             )
         return None
     if checkpoint.step > steps:

@@ -62,8 +62,7 @@ def clipping(evidence: Evidence) -> Findings:
             "The model moves so far within a batch that its later updates are largely wasted.",
             either(
                 _GENTLER,
-                objective.iterations > 1 and "lower objective.iterations",
-                objective.updates > 1 and "lower objective.updates",
+                f"lower objective.{'iterations' if objective.iterations > 1 else 'updates'}",
             ),
         )
 
@@ -90,7 +89,7 @@ def spike(evidence: Evidence) -> Findings:
             is_unscaled and "bound the rewards",
             is_unscaled and objective.baseline != "none" and f'set objective.scale = "{scale}"',
             norm is None and config.dtype == "float16" and 'set dtype = "float32"',
-            (norm is None or not is_unscaled) and _GENTLER,
+            not is_unscaled and _GENTLER,
         ),
     )
 
@@ -112,7 +111,7 @@ def sampler_gap(evidence: Evidence) -> Findings:
     config, gap = evidence.config, evidence.whole_run.lately("sampler_gap", evidence.early_steps)
     fixes = (
         config.objective.surrogate != "listwise" and 'set objective.correction = "truncate"',
-        config.dtype != "float32" and 'set dtype = "float32"',
+        config.dtype != "float32" and not config.uses_vllm and 'set dtype = "float32"',
         config.sampling.engine != "builtin" and 'set sampling.engine = "builtin"',
     )
     if gap > 0.1 and not config.objective.corrects and any(fixes):

@@ -12,7 +12,7 @@ from umbel.evaluation.standing import how_good
 from umbel.folder import COMPLETIONS, FINDINGS, METRICS, read_about, read_settings
 from umbel.logs import Line, is_evaluation, lines_of_step, read_lines, total_seconds
 from umbel.monitoring.report.curves import curves, held_out_scale, score_curves
-from umbel.monitoring.verdict import measures, reward_changes, verdict
+from umbel.monitoring.verdict import Verdict, measures, reward_changes, verdict
 from umbel.terminal import printable
 from umbel.training.checkpoints import Checkpoints
 
@@ -28,6 +28,10 @@ def run_contents(path: Path) -> dict[str, Any]:
     ends = evaluations[:1] + evaluations[1:][-1:]
     last_step = steps[-1]["step"] if steps else 0
     stage = training_stage(stages, last_step)
+    found = verdict(lines, stage["step"])
+    if about.get("reads_the_step"):
+        caveat = "A reward reads the step, so any change may be its own and not the model's."
+        found = Verdict("unclear", f"{found.text} {caveat}")
     return {
         "name": printable(settings.get("logging", {}).get("name") or path.resolve().name),
         "model": printable(settings["model"]["path"]),
@@ -37,7 +41,7 @@ def run_contents(path: Path) -> dict[str, Any]:
         "steps": settings.get("steps"),
         "seconds": total_seconds(lines),
         "offline": not settings.get("rewards"),
-        "verdict": verdict(lines, stage["step"])._asdict(),
+        "verdict": found._asdict(),
         "details": [*map(printable, reward_changes(ends[-1]) if ends else ()), *_best(path, lines)],
         "stage": [each for each in stages if each["step"] <= max(last_step, 1)][-1],
         "diagnosed": "diagnosis" in settings,
