@@ -9,7 +9,6 @@ advice that is already followed does too.
 
 import re
 import string
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -31,7 +30,6 @@ from tests.test_diagnosis import (
 )
 from tests.test_offline import scored_rows
 from umbel.checking import check as checking
-from umbel.checking.problems import memory_problems
 from umbel.config import load_config
 from umbel.config.overrides import merge
 
@@ -333,12 +331,16 @@ FINDINGS = {
             BRIEF
             | rewards(longer)
             | {
-                "model": saved_model(Path("sharp"), initializer_range=1.0),
+                "model": saved_model(Path("sharp"), initializer_range=1.0, num_hidden_layers=12),
                 "dtype": "bfloat16",
-                "memory": {"replay_gigabytes": 0},
+                "sampling": {"engine": "plain"},
             }
         ),
-        {"truncate": objective(correction="truncate"), "float32": {"dtype": "float32"}},
+        {
+            "truncate": objective(correction="truncate"),
+            "float32": {"dtype": "float32"},
+            "builtin": sampling(engine="builtin"),
+        },
     ),
 }
 PROBLEMS = FROM_THE_START | {
@@ -462,28 +464,37 @@ def test_following_the_fix_for_a_server_that_samples_otherwise_ends_it(healthy):
         follow(of_a_run, healthy, ("sampler's log-probs", keys, ways))
 
 
+LESS_MEMORY = {
+    "add [lora]": {"lora": {"rank": 2}},
+    "adamw_8bit": {"optimizer": {"name": "adamw_8bit"}},
+    "gradient_checkpointing": {"memory": {"gradient_checkpointing": True}},
+    "pack_tokens": {"memory": {"pack_tokens": 256}},
+    "sampling_rows": {"memory": {"sampling_rows": 4}},
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("has", [{}, {"lora": {}, "memory": {"gradient_checkpointing": True}}])
-def test_each_fix_for_too_little_memory_lowers_the_need(healthy, has, monkeypatch):
+@pytest.mark.parametrize(
+    ("has", "ways"),
+    [
+        ({}, ["add [lora]", "adamw_8bit", "gradient_checkpointing", "pack_tokens"]),
+        ({"lora": {}, "memory": {"gradient_checkpointing": True}}, ["pack_tokens"]),
+        ({"lora": {}, "memory": {"pack_tokens": 16}}, ["sampling_rows"]),
+    ],
+)
+def test_each_fix_for_too_little_memory_lowers_the_need(settings, has, ways, monkeypatch):
     monkeypatch.setattr("umbel.checking.cost._SCRATCH_VALUES", 1024)  # or it dwarfs this model
+    monkeypatch.setattr("umbel.checking.cost.free_bytes", lambda device: 0)
+    big = sampling(prompts=4, group_size=16, max_tokens=48) | {"device": "auto"}
 
     def tried(keys):
-        config = load_config(merge(healthy | {"device": "auto"} | rewards(longer), keys))
         with pretending():
-            return config, checking.check(config, None, print).cost
+            return checking.check(load_config(merge(merge(settings, big), keys)), 4, print)
 
-    ways = {
-        "add [lora]": {"lora": {"rank": 2}},
-        "adamw_8bit": {"optimizer": {"name": "adamw_8bit"}},
-        "gradient_checkpointing": {"memory": {"gradient_checkpointing": True}},
-        "pack_tokens": {"memory": {"pack_tokens": 16}},
-    }
-    config, cost = tried(has)
-    (problem,) = memory_problems(config, replace(cost, available_bytes=cost.peak_bytes - 1))
-    offered = [way for way in ways if way in problem.fix.lower()]
-    assert offered == (["pack_tokens"] if has else list(ways))
-    needs = {way: tried(merge(has, ways[way]))[1].peak_bytes for way in offered}
-    assert [way for way, need in needs.items() if need >= cost.peak_bytes] == [], needs
+    found = tried(has)
+    assert [way for way in LESS_MEMORY if way in found.problems[-1].fix.lower()] == ways
+    needs = {way: tried(merge(has, LESS_MEMORY[way])).cost.peak_bytes for way in ways}
+    assert [way for way, need in needs.items() if need >= found.cost.peak_bytes] == [], needs
 
 
 @pytest.mark.slow

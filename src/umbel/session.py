@@ -127,7 +127,7 @@ class Session:
                 raise
 
     def record(self, record: Record) -> None:
-        evaluated, world = record.split == "eval", self._world
+        evaluated, world, held_out = record.split == "eval", self._world, self.parts.held_out
         if evaluated:
             self._standing.require_metric(record.metrics)
         else:
@@ -135,7 +135,7 @@ class Session:
         with uninterrupted():
             findings = world.on_main(lambda: self.audience.write(record))
             self.step, self._evaluated, self._merit = record.step, evaluated, None
-            self._baseline = self.parts.held_out and self.parts.held_out.baseline(self.step)
+            self._baseline = held_out.baseline(self.step) if held_out else None
             if evaluated:
                 self._standing.observe(record.metrics)
                 self._merit = self._standing.merit(record.metrics)

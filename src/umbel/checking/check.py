@@ -23,6 +23,7 @@ from umbel.config import Config
 from umbel.distributed.world import World
 from umbel.groups import ScoredGroup
 from umbel.inputs import TrainingInputs
+from umbel.model.memory import peak_bytes
 from umbel.monitoring.diagnosis.endings import Endings
 from umbel.objective.advantages import is_flat
 from umbel.parts import Parts, assembled
@@ -64,13 +65,18 @@ def check(config: Config, count: int | None, warn: Callable[[str], None]) -> Che
         tempfile.TemporaryDirectory() as folder,
         assembled(config, inputs, World(warn), Path(folder), "check") as parts,
     ):
-        start = time.perf_counter()
+        device = parts.weights.device
+        peaks, start = {"loading": peak_bytes(device)}, time.perf_counter()
         groups = _draw(config, inputs, parts, count, state)
         seconds = time.perf_counter() - start
+        peaks["sampling"] = peak_bytes(device)
         flat = fmean(is_flat(group.scores) for group in groups)
         cost = estimate_cost(config, inputs, parts, groups, seconds, flat)
+        peaks["updating"] = peak_bytes(device)
+        tricks: list[Trick] = []
+        golds: list[Gold] = []
         if config.offline:
-            tricks, golds, problems = [], [], [*signal_problems(config, groups, scorer, (), ())]
+            problems = [*signal_problems(config, groups, scorer, (), ())]
         else:
             writer = Writer(inputs.tokenizer, config.sampling.max_tokens)
             tricks, indifferent = try_tricks(groups, scorer, state, writer)
@@ -81,7 +87,7 @@ def check(config: Config, count: int | None, warn: Callable[[str], None]) -> Che
                 *ending_problems(config, groups, endings),
                 *trick_problems(tricks, scorer),
             ]
-        problems += memory_problems(config, cost)
+        problems += memory_problems(config, cost, fullest=max(peaks, key=peaks.__getitem__))
         truncated = fmean(each.truncated for group in groups for each in group.completions)
         return Check(parts.summary, groups, flat, truncated, tricks, golds, cost, problems)
 

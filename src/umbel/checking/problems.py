@@ -142,7 +142,8 @@ def trick_problems(tricks: Sequence[Trick], scorer: Scorer) -> Iterator[Problem]
         )
 
 
-def memory_problems(config: Config, cost: Cost) -> Iterator[Problem]:
+def memory_problems(config: Config, cost: Cost, fullest: str) -> Iterator[Problem]:
+    """`fullest` is when most was held: in "loading", "sampling" or "updating"."""
     if cost.peak_bytes > cost.available_bytes:
         adapted, memory = config.lora or config.model.has_adapter, config.memory
         can_quantize = config.lora and isinstance(config.model.path, str)
@@ -154,9 +155,12 @@ def memory_problems(config: Config, cost: Cost) -> Iterator[Problem]:
                 not adapted
                 and config.optimizer.name == "adamw"
                 and 'set optimizer.name = "adamw_8bit"',
-                memory.gradient_checkpointing is not True
+                fullest == "updating"
+                and memory.gradient_checkpointing is not True
                 and "set memory.gradient_checkpointing = true",
-                "lower memory.pack_tokens",
+                fullest == "updating" and "lower memory.pack_tokens",
+                fullest == "sampling" and "lower memory.sampling_rows",
+                "use a smaller model",
             ),
             fatal=True,
         )
