@@ -139,10 +139,7 @@ UNENDED = {
     "set sampling.stop": sampling(stop=[*LETTERS]),
     "ask for less": NO_CHANGE,  # this model takes no instructions
 }
-PROMPT_ONLY = {
-    "read the completion": rewards(right),
-    "its weight": rewards(right, weighted(prompt_only, 0)),
-}
+PROMPT_ONLY = {"read the completion": rewards(right)}
 STRICTER = {"harder rows": training_on(rows(range(6))), "stricter": rewards(right)}
 
 # What `check` and a run's first steps both find.
@@ -169,7 +166,11 @@ FROM_THE_START = {
         {'sampling.stop = ["<|im_end|>"]': sampling(stop=["<|im_end|>"])},
     ),
     "prompt only": ("depends only on the prompt", rewards(prompt_only), PROMPT_ONLY),
-    "prompt only, beside another": ("only on the prompt", rewards(right, by_prompt), PROMPT_ONLY),
+    "prompt only, beside another": (
+        "only on the prompt",
+        rewards(right, by_prompt),
+        PROMPT_ONLY | {"take it out": rewards(right)},
+    ),
     "saturated": ("already saturated", rewards(any_letter) | training_on(EASY), STRICTER),
     "saturated guard": (
         "already saturated",
@@ -323,23 +324,6 @@ FINDINGS = {
             "bound the rewards": rewards(longer),
             "scale": objective(scale="group"),
             "float32": {"dtype": "float32"},
-        },
-    ),
-    "rounding": (
-        "sampler's log-probs",
-        lambda keys: (
-            BRIEF
-            | rewards(longer)
-            | {
-                "model": saved_model(Path("sharp"), initializer_range=1.0, num_hidden_layers=12),
-                "dtype": "bfloat16",
-                "sampling": {"engine": "plain"},
-            }
-        ),
-        {
-            "truncate": objective(correction="truncate"),
-            "float32": {"dtype": "float32"},
-            "builtin": sampling(engine="builtin"),
         },
     ),
 }

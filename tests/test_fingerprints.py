@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 import umbel as library
 from tests.conftest import letter_share
@@ -346,5 +347,17 @@ def test_eval_and_a_report_of_two_runs_say_when_scores_do_not_compare(still, umb
     add_five()
     assert "do not compare" in umbel("eval", "a")[1]
     library.train(keys, output="c")
-    assert umbel("report", "a", "c")[0] == 0
-    assert "differ in the rewards, so their training and" in Path("comparison.html").read_text()
+    assert "differ in the rewards, so their training and held-out" in umbel("report", "a", "c")[1]
+
+
+@pytest.mark.slow
+def test_several_processes_agree_on_a_new_baseline(still):
+    Path("c.toml").write_text(tomli_w.dumps(still | {"distributed": {"strategy": "fsdp"}}))
+    library.train("c.toml", steps=1)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    for keys in (["steps=2"], ["steps=3", "rewards.0.weight=2"]):
+        subprocess.run([*launch, "-m", "umbel", "train", "c.toml", "--resume", *keys], check=True)
+    found = [
+        (line["step"], line.get("eval/change_since")) for line in evaluations(library.Run("run"))
+    ]
+    assert found == [(0, None), (1, None), (2, None), (2, 2), (3, 2)]

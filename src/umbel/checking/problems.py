@@ -8,10 +8,9 @@ from umbel.checking.cost import Cost
 from umbel.checking.gold import Gold
 from umbel.checking.tricks import Trick
 from umbel.config import Config
-from umbel.errors import brief
+from umbel.errors import brief, either
 from umbel.groups import ScoredGroup
 from umbel.monitoring.diagnosis import advice
-from umbel.monitoring.diagnosis.advice import either
 from umbel.monitoring.diagnosis.endings import Endings
 from umbel.objective.advantages import is_flat, scored
 from umbel.rewards.scoring import Scorer
@@ -104,7 +103,7 @@ def _flat_reward(
         return Problem(
             f"{opening} It depends only on the prompt{unless}: an empty answer, and another "
             "prompt's, score what the real ones do.",
-            advice.IGNORES_COMPLETION,
+            advice.mind_the_completion(config),
         ), False
     if name == scorer.main and passed and all(passed):
         seen = f"reward {name!r} is already saturated: every completion passes."

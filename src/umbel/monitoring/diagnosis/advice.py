@@ -5,17 +5,15 @@ from collections.abc import Collection, Sequence
 from statistics import fmean
 
 from umbel.config import Config
+from umbel.errors import either
 from umbel.groups import ScoredGroup
 from umbel.objective.advantages import scored
 
-IGNORES_COMPLETION = "Make the reward read the completion, or set its weight in rewards to 0."
 
-
-def either(*options: object) -> str:
-    """A sentence of those options that are text."""
-    *others, last = [option for option in options if option and isinstance(option, str)]
-    text = f"{', '.join(others)}, or {last}" if others else last
-    return f"{text[0].upper()}{text[1:]}."
+def mind_the_completion(config: Config) -> str:
+    """For a reward that depends only on the prompt."""
+    has_others = sum(bool(reward.weight) for reward in config.rewards) > 1
+    return either("make this entry of rewards read the completion", has_others and "take it out")
 
 
 def harder(config: Config) -> str:
@@ -58,7 +56,7 @@ def why_flat(
         return "A group's completions are all the same text.", either(*more_variety(config))
     if follows_the_prompt(config, name, groups, means):
         cause = "It depends only on the prompt: different completions of one get the same score."
-        return cause, IGNORES_COMPLETION
+        return cause, mind_the_completion(config)
     if len(levels) > 1:
         return (
             "It depends only on the prompt, or each prompt is too easy or too hard for the model.",

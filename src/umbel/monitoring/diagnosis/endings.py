@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from umbel.config.schema import SamplingConfig
+from umbel.errors import either
 from umbel.groups import Group
 from umbel.model.loading import context_tokens, end_token_ids
-from umbel.monitoring.diagnosis.advice import either
 
 # What a model may write to close its turn, though neither its template nor its tokenizer says so.
 _USUAL_MARKS = "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|endoftext|>"

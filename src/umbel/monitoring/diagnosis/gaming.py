@@ -2,8 +2,8 @@
 
 from statistics import fmean
 
+from umbel.errors import either
 from umbel.logs import Line
-from umbel.monitoring.diagnosis.advice import either
 from umbel.monitoring.diagnosis.evidence import Evidence, Findings
 from umbel.monitoring.history import History, Trend
 from umbel.objective.advantages import scored

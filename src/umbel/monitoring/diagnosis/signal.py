@@ -1,6 +1,7 @@
 """Rules about having nothing to learn from."""
 
-from umbel.monitoring.diagnosis.advice import either, follows_the_prompt, harder, why_flat
+from umbel.errors import either
+from umbel.monitoring.diagnosis.advice import follows_the_prompt, harder, why_flat
 from umbel.monitoring.diagnosis.evidence import Evidence, Findings
 
 _LONG_ENOUGH = 30  # steps; a run that has just mastered its task is not at fault
@@ -14,7 +15,7 @@ def saturated(evidence: Evidence) -> Findings:
             "saturated",
             f"reward {main!r} is already saturated, and gives next to no signal: "
             f"{history.lately('passed', history.steps):.0%} of completions pass from {start}.",
-            "The model can do this task, or the reward asks too little of the completion.",
+            "The model can do this task, or the reward asks too little or reads only the prompt.",
             harder(config),
             main,
         )

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from umbel.monitoring.diagnosis.advice import either
+from umbel.errors import either
 from umbel.monitoring.diagnosis.evidence import Evidence, Findings
 
 _GENTLER = "lower optimizer.learning_rate"
