@@ -421,7 +421,7 @@ def of_check(keys, words):
     return [problem.fix for problem in found.problems if words in problem.seen]
 
 
-@pytest.mark.parametrize("name", quick(FINDINGS, "base model", "prompt only"))
+@pytest.mark.parametrize("name", quick(FINDINGS, "base model"))
 def test_following_a_findings_fix_ends_it(healthy, name):
     follow(of_a_run, healthy, FINDINGS[name])
 

@@ -17,6 +17,7 @@ import umbel as library
 from tests.conftest import letter_share
 from tests.schooled import quick
 from tests.test_cli import umbel  # noqa: F401
+from tests.test_distributed import torchrun
 from tests.test_resume import interrupted, kept
 from tests.test_training import with_held_out
 from tests.tiny import make_model
@@ -224,7 +225,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", quick(CHANGES, "weight", "source"))
+@pytest.mark.parametrize("name", quick(CHANGES, "source"))
 def test_a_change_on_resuming_makes_a_new_baseline(still, name, capsys):
     change, words = CHANGES[name]
     library.train(still, steps=1)
@@ -280,6 +281,7 @@ def test_the_best_checkpoint_and_patience_start_again(settings, capsys):
     assert "checkpoints/step-4, with eval/reward 0.3" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_finished_run_keeps_its_best_whatever_has_changed(settings):
     library.train(scripted(settings, [0, 9, 8]))
     run = library.train(scripted(settings, [0, 1, 2]), resume=True)
@@ -287,6 +289,7 @@ def test_a_finished_run_keeps_its_best_whatever_has_changed(settings):
     assert json.loads(Path("run/run.json").read_text())["final_step"] == 1
 
 
+@pytest.mark.slow
 def test_neither_the_training_trend_nor_a_finding_spans_a_change(still, capsys):
     keys = still | {"evaluation": {"every": 0}, "sampling": still["sampling"] | {"max_tokens": 2}}
     library.train(keys, steps=10, data={"eval": None})
@@ -337,6 +340,7 @@ def test_each_of_several_rewards_has_its_own_paired_change(settings, capsys):
         assert f"{change:+.3g}, 95% interval {low:+.3g} to {high:+.3g}" in printed
 
 
+@pytest.mark.slow
 def test_eval_and_a_report_of_two_runs_say_when_scores_do_not_compare(still, umbel):
     Path("held.txt").write_text("q1\nq2\n")
     keys = still | {"steps": 1, "data": still["data"] | {"eval": "held.txt"}}
@@ -354,9 +358,9 @@ def test_eval_and_a_report_of_two_runs_say_when_scores_do_not_compare(still, umb
 def test_several_processes_agree_on_a_new_baseline(still):
     Path("c.toml").write_text(tomli_w.dumps(still | {"distributed": {"strategy": "fsdp"}}))
     library.train("c.toml", steps=1)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     for keys in (["steps=2"], ["steps=3", "rewards.0.weight=2"]):
-        subprocess.run([*launch, "-m", "umbel", "train", "c.toml", "--resume", *keys], check=True)
+        process = torchrun(2, "-m", "umbel", "train", "c.toml", "--resume", *keys)
+        assert "Run finished" in (printed := process.communicate()[0]), printed
     found = [
         (line["step"], line.get("eval/change_since")) for line in evaluations(library.Run("run"))
     ]

@@ -318,7 +318,7 @@ OF_COMMANDS = {
 }
 
 
-@pytest.mark.parametrize("name", quick(OF_COMMANDS, "no checkpoint of an adapter", "unmeasured"))
+@pytest.mark.parametrize("name", quick(OF_COMMANDS, "no recipe", "both flags"))
 def test_a_commands_advice(umbel, project, name):
     def do(step):
         return step() and None if callable(step) else umbel(*shlex.split(step))
