@@ -163,6 +163,13 @@ def test_it_outlasts_being_called_and_holds_in_another_process_and_folder():
     assert printed.strip() == before
 
 
+def test_code_whose_file_was_edited_since_loading_does_not_pass_for_the_edit():
+    Path("r.py").write_text("def f(completion): return 1")
+    loaded = load_function("r.py:f", {}, "rewards.0")
+    Path("r.py").write_text("def f(completion): return 1 + 5")
+    assert definition(loaded, {}) != definition(load_function("r.py:f", {}, "rewards.0"), {})
+
+
 def test_code_without_a_file_is_known_by_its_instructions():
     def typed(text):
         return definition(eval(f"lambda completion: {text}", {"limit": 3}), {})

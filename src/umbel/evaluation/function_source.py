@@ -3,7 +3,9 @@
 import ast
 import dis
 import linecache
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import CodeType
 from typing import NamedTuple
@@ -25,10 +27,10 @@ class Source(NamedTuple):
 
 
 def source_of(code: CodeType) -> Source:
-    """Code that was typed at a prompt has no source, and is known by its instructions."""
-    node = _definition(code)
+    """Code is known by its instructions if it was typed at a prompt, or if its file has been
+    edited since it was loaded."""
+    node, steps = _definition(code), _steps(code)
     if node is None:
-        steps = [(each.opname, _argument(each.argval)) for each in _instructions(code)]
         stored = [(name,) for op, name in steps if op in ("STORE_GLOBAL", "STORE_DEREF")]
         names = sorted({*global_names(code), *code.co_freevars, *code.co_varnames[:1]})
         return Source(repr(steps), [(name,) for name in names], [*stored], [])
@@ -40,6 +42,9 @@ def source_of(code: CodeType) -> Source:
     imports = [name for each in nodes for name in _imported(each)]
     arguments = [each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)]
     text = "\n".join([",".join(arguments), *map(ast.unparse, body)])
+    written = _compiled(_text(code.co_filename))
+    if not any(each.co_name == code.co_name and _steps(each) == steps for each in written):
+        text = repr(steps)
     return Source(text, sorted(reads, key=repr), sorted(changes, key=repr), imports)
 
 
@@ -62,9 +67,17 @@ def global_names(code: CodeType) -> set[str]:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+    return (step for each in _within(code) for step in dis.get_instructions(each))
+
+
+def _steps(code: CodeType) -> list[tuple[str, str]]:
+    return [(each.opname, _argument(each.argval)) for each in _instructions(code)]
+
+
+def _within(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-        yield from _instructions(inner)
+        yield from _within(inner)
 
 
 def _argument(value: object) -> str:
@@ -74,15 +87,27 @@ def _argument(value: object) -> str:
 
 
 def _tree(file: str) -> ast.Module:
+    return _parsed(_text(file))
+
+
+def _text(file: str) -> str:
     linecache.checkcache(file)
-    return _parsed("".join(linecache.getlines(file)))
+    return "".join(linecache.getlines(file))
+
+
+@lru_cache(maxsize=64)
+def _compiled(text: str) -> list[CodeType]:
+    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError):  # loading it has warned
+        return list(_within(compile(text, "", "exec", dont_inherit=True)))
+    return []
 
 
 @lru_cache(maxsize=64)
 def _parsed(text: str) -> ast.Module:
     """Without docstrings."""
     try:
-        tree = ast.parse(text)
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
     except (SyntaxError, ValueError):  # it is being edited
         return ast.parse("")
     for node in ast.walk(tree):
