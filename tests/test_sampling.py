@@ -191,7 +191,9 @@ def test_weights_that_are_not_numbers_get_a_message():
     "settings",
     [{"top_k": 7}, {"top_p": 0.9}, {"min_p": 0.3}, {"top_k": 50, "top_p": 0.7, "min_p": 0.05}],
 )
-def test_filters_keep_what_transformers_keeps(settings, sharpness):
+@pytest.mark.parametrize("sorted_first", [1, 1024])
+def test_filters_keep_what_transformers_keeps(monkeypatch, settings, sharpness, sorted_first):
+    monkeypatch.setattr("umbel.sampling.choosing._USUAL_NUCLEUS", sorted_first)
     torch.manual_seed(0)
     logits = expected = torch.randn(6, 3000) * sharpness
     warpers = {"top_k": "TopK", "top_p": "TopP", "min_p": "MinP"}

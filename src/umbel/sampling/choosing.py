@@ -10,6 +10,7 @@ from umbel.native import softmax
 from umbel.native.library import Library
 
 _BLOCK = 128  # tokens; most vocabularies are a multiple of it
+_USUAL_NUCLEUS = 1024  # sorting this many tokens nearly always finds where top-p ends
 _DIGIT_BITS = 10  # three such digits hold every fp32 from 0 to 1
 
 
@@ -54,10 +55,19 @@ def _at_least(weights: Tensor, floor: Tensor) -> Tensor:
 
 
 def _nucleus_floor(weights: Tensor, top_p: float) -> Tensor:
-    """The least weight that top-p keeps: [rows, 1]. Positive floats are ordered as their bits are,
-    so it is found a digit at a time, from the mass under each value of the digit, with no sort."""
-    bits, base = weights.view(torch.int32), 1 << _DIGIT_BITS
+    """The least weight that top-p keeps: [rows, 1]."""
     wanted = top_p * weights.sum(-1, keepdim=True)
+    if weights.is_cpu:  # where looking at a value costs nothing
+        largest = weights.topk(min(_USUAL_NUCLEUS, weights.shape[1])).values
+        if ((mass := largest.cumsum(-1))[:, -1:] >= wanted).all():
+            return largest.gather(1, torch.searchsorted(mass, wanted))
+    return _floor_by_digits(weights, wanted)
+
+
+def _floor_by_digits(weights: Tensor, wanted: Tensor) -> Tensor:
+    """Positive floats are ordered as their bits are, so the floor is found a digit at a time, from
+    the mass under each value of the digit, with no sort."""
+    bits, base = weights.view(torch.int32), 1 << _DIGIT_BITS
     floor = torch.zeros_like(wanted, dtype=torch.int32)
     for shift in (2 * _DIGIT_BITS, _DIGIT_BITS, 0):
         ranks = (base - 1 - ((bits >> shift) & (base - 1))).long()  # the largest first
