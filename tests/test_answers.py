@@ -59,6 +59,31 @@ SHARED = [
     (r"\boxed{2 (\sqrt{3})}", "2", 0),
     ("#### 42 (since 6 * 7 = 42)", "42", 1),
     (r"The answer is $1,\! 000$.", 1000, 1),
+    ("1. 40\n2. 41\n3. 42", "42", 0),
+    ("It could be:\n- $41$ apples\n- $42$ apples", "42", 0),
+    ("<answer>\na) 42\nb) 41\n</answer>", "42", 0),
+    ("The answer is 41. The answer is 42.", "42", 0),
+    ("1. 6 * 7\n2. 42", "42", 1),
+    ("Day 1: 21\nDay 2: 42", "42", 1),
+    ("The answer is 42. Its factors:\n- 6\n- 7", "42", 1),
+    ("1. 42", "42", 1),
+    ("A: 42", "42", 1),
+    (r"<answer>1</answer> or \boxed{2}", "2", 0),
+    (r"\boxed{1} <answer>2</answer>", "2", 0),
+    (r"#### 1 or \boxed{2}", "2", 0),
+    (r"$\boxed{1}$ or maybe 2.", "1", 0),
+    (r"The answer is 1 or \boxed{2}", "2", 0),
+    (r"\boxed{120} or 2 hours", "120", 1),
+    (r"\boxed{\frac{1}{2}} <answer>0.5</answer>", "0.5", 1),
+    (r"It is not $\boxed{42}$", "42", 0),
+    ('{"answer": 42, "confidence": 1}', "42", 1),
+    ('{"answer": 42, "confidence": 1}', "1", 0),
+    ("<|begin_of_box|>42<|end_of_box|>", "42", 1),
+    ("The answer is minus 3", "-3", 1),
+    (r"\boxed{-(3)}", "3", 0),
+    ("It is half of 42", "42", 0),
+    ("答案是4万", "4", 0),
+    ("It is 1'000", "1000", 1),
     ("42", ["42"], 1),
     ("42", {"ground_truth": "42"}, None),
 ]
@@ -75,6 +100,10 @@ MATH = [
     ("The answer is B or C", "B", 0),
     ("The answer is (B) or (C)", "B", 0),
     ("The answer is a prime.", "A", 0),
+    ("A) 1\nB) 2\nC) 3", "C", 0),
+    ("yes\nno", "no", 0),
+    ("It is not $3x$.", "3x", 0),
+    ("1. 3\n2. 8", "3, 8", 1),
     ("on", "no", 0),
     (r"\boxed{on}", r"\text{no}", 0),
     (r"\boxed{\text{No}}", "no", 1),
@@ -168,6 +197,13 @@ def test_known_answers_score_as_they_should(name, cases):
 )
 def test_gold_that_is_not_one_number_is_unusable_for_number(gold):
     assert scores("number", ["2"], [gold]) == [None]
+
+
+@pytest.mark.parametrize(("gold", "paid"), [("2,5", [1, 1]), ("2.5", [1, 0]), ("2, 5", [0, 1])])
+def test_a_gold_answer_with_two_readings_is_announced_until_it_has_one(gold, paid):
+    texts, notes = ["2.5", r"\boxed{5, 2}"], []
+    assert rewards.math()(texts, answer=[gold] * 2, log_warning=notes.append) == paid
+    assert any("Write '2.5' for one number, or '2, 5'" in note for note in notes) == all(paid)
 
 
 def spelled(value, chance):

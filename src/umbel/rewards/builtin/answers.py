@@ -1,8 +1,10 @@
 """Find the answer that a text gives. The text is what follows the reasoning."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
+
+from umbel.rewards.builtin.guesses import choices_beside, is_denied, repeated_guesses
 
 _MARKER = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+(?=[^\s{]))|<answer>|(?<!#)####(?!#)")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
@@ -16,6 +18,7 @@ _STATED = re.compile(
     r"(?:\*\*(?=\s))?\s*(?:(?:approximately|about|exactly|option|choice) )?"
     r"(?P<clause>(?:\\!|[^\n.!?]|[.!?](?!\s|$)){1,300})"
 )
+_IN_JSON = re.compile(r'(?i)"(?:final_?)?answer"\s*:\s*(?:"([^"\\]+)"|(-?[\d.]+)\s*[,}])')
 _VALUE_FIRST = re.compile(r"[\W_]*(?:\d|\\[a-z]|[A-Za-z]\b(?! [a-z]{2}))")
 _SECOND_THOUGHTS = re.compile(
     r"(?i)\b(?:wait|actually|no|not|but|however|sorry|oops|or|maybe|perhaps|instead|rather|"
@@ -35,6 +38,8 @@ _WRAPPERS = (
     ("\\[", "\\]"),
     ("\N{LEFT DOUBLE QUOTATION MARK}", "\N{RIGHT DOUBLE QUOTATION MARK}"),
 )
+_WHOLE = re.compile(r"-?\d+")
+_OR = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibly|alternatively)\b")
 _LONGEST_GAP = 80
 
 
@@ -62,7 +67,12 @@ def find_answer(text: str, in_words: bool = False) -> Answer:
         _, *final = re.split(r"(?i)final (?=answer)", rest)
         stated = _stated(final[-1], in_words=False) if final else None
         return Answer((stated,), "stated") if stated else marked
-    if stated := _stated(text, in_words):
+    if in_json := dict.fromkeys(map("".join, _IN_JSON.findall(text))):
+        return Answer(tuple(in_json), "stated")
+    stated, guesses = _stated(text, in_words), repeated_guesses(text, in_words)
+    if guesses and (not stated or _STATED.search(guesses[-1][0])):
+        return Answer(tuple(value if has_words(item) else item for item, value in guesses), "bare")
+    if stated:
         return Answer((stated,), "stated")
     text = text.strip()
     return Answer((text,), "prose" if "\n" in text or has_words(text) else "bare")
@@ -133,9 +143,12 @@ def marked_answer(text: str, in_words: bool) -> Answer | None:
         marker = markers.pop()
         if marker[0] == "<answer>":
             inside = unfenced(text[marker.end() :].partition("</answer>")[0])
-            return Answer((_stated(inside, in_words) or inside,), "marked")
+            listed = [value for _, value in repeated_guesses(inside, in_words)]
+            answer = Answer(tuple(listed or [_stated(inside, in_words) or inside]), "marked")
+            return _with_rivals(answer, text, [*markers, marker])
         if marker[0] != "####":
-            return Answer(_listed_boxes(text, [*markers, marker]), "marked", boxed=True)
+            answer = Answer(_listed_boxes(text, [*markers, marker]), "marked", boxed=True)
+            return _with_rivals(answer, text, [*markers, marker])
         hashed = _HASHED.match(text, marker.end())
         assert hashed
         line, has_body = hashed[1].strip(), bool(text[hashed.end() : hashed.end() + 99].strip())
@@ -145,11 +158,41 @@ def marked_answer(text: str, in_words: bool) -> Answer | None:
         if markers and markers[-1][0] != "####":  # after another marker, a heading is likelier
             is_title |= not line or (has_words(line) and (has_body or not re.search(r"\d", line)))
         if not is_title:
-            return Answer(_listed_lines(text, [*markers, marker]), "marked")
+            answer = Answer(_listed_lines(text, [*markers, marker]), "marked")
+            return _with_rivals(answer, text, [*markers, marker])
         titles.append(line)
     if in_words and titles and not _stated(text, in_words):
         return Answer((titles[0],), "marked")
     return None
+
+
+def _with_rivals(answer: Answer, text: str, markers: list[re.Match[str]]) -> Answer:
+    """`answer`, from the last marker, with what stands beside it in another marker or in none."""
+    start, (_, end) = markers[-1].start(), _content(text, markers[-1])
+    if not answer.parts or is_denied(text, start):
+        return replace(answer, parts=())
+    is_whole = _WHOLE.fullmatch(answer.parts[-1])
+    rivals = choices_beside(text, start, end) if is_whole else []
+    for other in markers[-2:-1]:
+        inside, end = _content(text[:start], other)
+        gap = text[end:start]
+        is_open = other[0] == "<answer>" and "</answer>" not in text[other.end() : start]
+        if other[0][0] != markers[-1][0][0] and not is_open and _joins_a_list(gap):
+            # Without an `or`, a second marker mostly says the same in another form.
+            rivals += [inside] * bool(_OR.search(gap) or (is_whole and _WHOLE.fullmatch(inside)))
+    return replace(answer, parts=tuple(dict.fromkeys([*rivals, *answer.parts])))
+
+
+def _content(text: str, marker: re.Match[str]) -> tuple[str, int]:
+    """What a marker holds, and where in `text` it ends."""
+    rest = text[marker.end() :]
+    if marker[0] == "<answer>":
+        inside, closing, _ = rest.partition("</answer>")
+    elif marker[0].endswith("{"):
+        inside, closing = braced(rest) or "", "}"
+    else:
+        inside, closing = _OR.split(rest.partition("\n")[0])[0], ""
+    return inside.strip(), marker.end() + len(inside) + len(closing)
 
 
 def _listed_lines(text: str, markers: list[re.Match[str]]) -> tuple[str, ...]:
@@ -196,7 +239,7 @@ def _joins_a_list(gap: str) -> bool:
     if gap.strip() == "=" or _CONCLUDING.search(gap):
         return False
     words = re.findall(r"[^\W\d_]{2,}", gap.casefold())
-    if {"or", "maybe", "perhaps", "possibly", "alternatively"}.intersection(words):
+    if _OR.search(gap):
         return len(words) <= 7
     if "and" in words or "," in gap:
         return len(words) <= 3 and not re.search(r"\.\s+\w", gap)

@@ -15,6 +15,7 @@ from umbel.rewards.builtin.answers import (
     undecorated,
     unstyled,
 )
+from umbel.rewards.builtin.guesses import is_denied
 from umbel.rewards.builtin.quantities import SCALES, ends_in_guesses, mentions, number_in
 
 _DELIMITED = re.compile(r"(?<!\\)\$[^$]+\$|\\[(\[]")
@@ -24,9 +25,11 @@ _LOOSE_FORMULA = re.compile(
     r"(?<!\S)(?=\S*(?:\\[a-z]|[√π²³]|\d[xyz]\b))(\S{1,200}?)(?=[.,]?(?:\s|$))"
 )
 _SET_OFF = re.compile(r"(?<!or )(?<!and )(?<!not )(?<!, )(\$[^$]+\$|\*\*[^*]+\*\*)\W*\Z")
+_LAST_FORMULA = re.compile(r"\$[^$]+\$\.?\Z")
 # The library would drop these as units.
 _LAST_VARIABLE = re.compile(r"(?<![a-zA-Z\\_^])(ab|bc|[cdt])$|(?<=[-+] )([ghlms])$")
 _OPTION = re.compile(r"\(([A-Za-z])\)(?:\s.*)?|([A-Z])[.):](?:\s.*)?", re.DOTALL)
+_A_CHOICE = re.compile(r"[a-z]|yes|no|true|false")
 _ANOTHER_OPTION = re.compile(r"\([A-Z]\)|\b[A-Z][.):]|\b(?:or|and) [A-Z]\b")
 
 
@@ -64,6 +67,8 @@ class Checker:
 
     def _meaning(self, answer: Answer) -> list[Any]:
         if answer.found == "prose":
+            if (last := _LAST_FORMULA.search(answer.text)) and is_denied(answer.text, last.start()):
+                return []
             text = _with_delimiters(_scaled(answer.text))
             # The library would hold the text to the answer that it has taken back.
             text = re.sub(r"(?i)answer", "", text) if has_second_thoughts(text) else text
@@ -89,7 +94,11 @@ def _by_words(words: str, gold: Answer, answer: Answer) -> bool | None:
     """The verdict for a gold answer that is only letters. `None` leaves it to the library."""
     offered = [answer.text]
     if answer.found == "prose":
-        offered += [answer.text.rpartition("\n")[2], *_SET_OFF.findall(answer.text)]
+        lines = [line for line in answer.text.split("\n") if line.strip()][-2:]
+        last = {(_as_words(line) or "").casefold() for line in lines}
+        if len(last) > 1 and all(_A_CHOICE.fullmatch(each) for each in last):
+            return False
+        offered += [*lines[-1:], *_SET_OFF.findall(answer.text)]
     if any(words.casefold() == (_as_words(text) or "").casefold() for text in offered):
         return True
     # As a product of letters, "no" would equal "on".
@@ -105,7 +114,7 @@ def _by_number(number: Fraction, gold: Answer, answer: Answer) -> bool | None:
     if (found := number_in(answer)) is None:  # the library would settle for an operand
         return False if is_loose and mentions(answer.text, number) else None
     if found == number:
-        result = answer.text.rpartition("=")[2]
+        result = answer.text.rpartition("=")[2].removeprefix("A: ")
         return True if has_words(result) or not _has_letters(result) else None
     if re.search("%|percent|pct", gold.text + answer.text):
         return None

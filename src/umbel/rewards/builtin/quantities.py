@@ -22,7 +22,9 @@ _SPELLINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
         "[\N{MINUS SIGN}\N{EN DASH}]": "-",
-        r"<<[^<>\n]*>>|</?[a-zA-Z]\w*>|[-=]{1,3}>|(?m:^ *>+)": " ",
+        r"\A\s*\d\. (?=-?\d+\s*\Z)": "",
+        r"(?<=\d)['\u2019_](?=\d{3}\b)": ",",
+        r"<\|\w+_of_box\|>|<<[^<>\n]*>>|</?[a-zA-Z]\w*>|[-=]{1,3}>|(?m:^ *>+)": " ",
         r"(?<![\d)])\*\*|\*\*(?![\d(])|`|(?<!\w)_+|_+(?![\w{])": "",
         r"(?<=\d) ?\{, ?\}": ",",
         r"(?<=\d),?\\[,!] ?(?=\d{3})": ",",
@@ -40,7 +42,8 @@ _SPELLINGS = [
         r"(?<=\d) *(?=\\[cdt]?frac)": " ",
         rf"\\[cdt]?frac\s*\{{\s*({_DECIMAL})\s*\}}\s*\{{\s*({_DECIMAL})\s*\}}": r"\1/\2",
         r"(?<=\d) *[*x] *10\^\{?(-?\d{1,3})(?!\d)\}?": r"e\1",
-        r"(?i)\bnegative (?=\d)": "-",
+        r"(?i)(?:\bnegative|(?:^|(?<=\bis )|(?<== ))minus) (?=\d)": "-",
+        r"(?<![\w)] )(?<![\w)])- ?\((\d+(?:\.\d+)?)\)": r"-\1",
     }.items()
 ]
 _NUMBER = re.compile(
@@ -60,13 +63,15 @@ _OPERATION = r"(?:times|plus|minus|over|(?:divided|multiplied) by)"
 _BEFORE = re.compile(
     r"(?:(?:[\d)}]|\b[a-zA-Z]|\\[a-z]+|π)[-+*/÷]|(?:[\d)}]|\b[xyzn]|\\[a-z]+) *[-+*/÷]|\d *x"
     r"|[\^_√∛±<>≤≥≠]|!=|[<>]=|\\[a-zA-Z]+|[}\]]\{"
-    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp|not|\w+n't|root of|(?:more|less|greater) than))[ ({\[]*\Z"
+    r"|\b(?:sqrt|log|ln|sin|cos|tan|exp|not|\w+n't|root of|half of|twice"
+    r"|(?:more|less|greater) than))[ ({\[]*\Z"
     rf"|\d {_OPERATION} \Z"
     r"|\d(?:[.:]|\*\*|\()\Z|\w[({]\Z"
 )
 _AFTER = re.compile(
     r"[ )}]*(?:[-+*/÷x]\*? *[\d(\\√π]|[-+*/] *[xyzn]\b|[-+*][a-z]\b|[\^√∛π±<>≤≥]|\\[a-zA-Z]"
     rf"|(?:pi|sqrt|squared|cubed|and a (?:half|third|quarter))\b|{_OPERATION} \d)"
+    r"| ?[万萬亿億]| (?:lakh|crore|halves|thirds|fourths|fifths|tenths|hundredths)\b|-\Z"
     r"|[.:_]\{?\d|\.\\|\((?:\d|[a-z]\b)|_|[A-Z]\^|[KMB]\b| [xyz]\b"
     rf"|(?! ?(?i:{_SHORT_UNIT})\b)(?:[a-z]{{1,3}}\b| [a-z]$)"
 )

@@ -1,5 +1,6 @@
 """The `math` reward: math-verify, in a process that is killed at the time limit."""
 
+import re
 import threading
 from decimal import Decimal
 from functools import cache
@@ -10,12 +11,13 @@ from pydantic import PositiveFloat
 
 from umbel.importing import import_extra
 from umbel.reasoning import COMMON_MARKS
-from umbel.rewards.builtin.answers import braced, find_answer, without_echo
+from umbel.rewards.builtin.answers import braced, find_answer, undecorated, without_echo
 from umbel.rewards.builtin.base import Builtin, Case, UnusableGold, checked_options, each
 from umbel.rewards.builtin.equivalence import Checker
 from umbel.worker import Worker, WorkerDied
 
 _ONE_AT_A_TIME = threading.Lock()
+_PAIR = re.compile(r"(-?\d+),(0|[1-9]\d?)")
 
 
 @checked_options
@@ -27,6 +29,11 @@ def math(column: str = "answer", timeout_seconds: PositiveFloat = 5) -> Builtin:
     def score(case: Case) -> float:
         value = case.gold(column)
         gold, text = _gold(value), without_echo(case.final, case.question)
+        if pair := _PAIR.fullmatch(undecorated(find_answer(gold).text)):
+            case.log_warning(
+                f"a gold answer has two readings, and both are paid: {pair[0]}. Write "
+                f"'{pair[1]}.{pair[2]}' for one number, or '{pair[1]}, {pair[2]}' for two"
+            )
         timed_out = False
         try:
             verdict = _check(gold, text, timeout_seconds)
