@@ -47,6 +47,8 @@ SHAPES = [
             {"role": "model", "parts": [GOLD]},
         ]
     },
+    {"messages": [{"type": "human", "content": ASKED}, {"type": "ai", "content": GOLD}]},
+    {"messages": [{"Role": "User", "Content": ASKED}, {"Role": "Assistant", "Content": GOLD}]},
     {"conversations": SHAREGPT},
     {"conversations": json.dumps(SHAREGPT)},
     {"conversations": {"from": ["human", "gpt"], "value": [ASKED, GOLD]}},
@@ -225,6 +227,21 @@ def test_a_doubtful_prompt_is_announced_until_the_advice_is_followed(
     rows = [row | {"answer": 7}] * 2
     assert warned in opened(settings, rows, **keys)[1]
     assert opened(settings, rows, **keys | fix)[1] == ""
+
+
+@pytest.mark.parametrize(
+    ("value", "template", "warned"),
+    [
+        ({"problem": ASKED, "answer": GOLD}, "Solve {q}", True),
+        ([{"input": ASKED, "output": GOLD}], "Solve {q}", True),
+        ([ASKED, GOLD], "{q}", True),
+        ({"apples": 3, "pears": 4}, "Add up {q}", False),
+        (["3", "4"], "Add up {q}", False),
+    ],
+)
+def test_a_record_that_may_hold_its_answer_is_announced(settings, value, template, warned):
+    rows = [{"q": value, "answer": 7}]
+    assert ("reads all of it as JSON" in opened(settings, rows, prompt=template)[1]) == warned
 
 
 def test_a_columns_bare_name_is_no_template(settings):

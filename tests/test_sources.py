@@ -219,6 +219,30 @@ def test_a_held_out_file_beside_one_of_any_name_is_not_trained_on(source, name):
     assert read({"path": source, "split": "all"}) == numbered(5)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("a", "tests"),
+        ("a", "gsm8ktest"),
+        ("latest", "testmini"),
+        ("math_eval_train", "math_eval_test"),
+        ("train_data/part", "train_data/test"),
+        ("train_test_split/train", "train_test_split/test"),
+    ],
+)
+def test_splits_are_told_apart_by_what_differs_in_their_names(names):
+    write_rows(f"d/{names[0]}.jsonl", numbered(3))
+    write_rows(f"d/{names[1]}.jsonl", numbered(2, 3))
+    found = splits("d", eval="d")
+    assert (listed(found["train"]), listed(found["eval"])) == (numbered(3), numbered(2, 3))
+
+
+def test_a_total_with_a_remark_is_announced():
+    write("a.csv", "question,answer\na,2\nb,2\nTotal (2 rows),4\n")
+    read("a.csv", notes=(notes := []))
+    assert "line 4" in notes[0]
+
+
 def test_a_file_that_is_held_out_by_name_leaves_its_folder_and_one_alone_is_announced():
     write_rows("d/a.jsonl", numbered(3))
     write_rows("d/exam.jsonl", numbered(2, 3))

@@ -36,9 +36,10 @@ def as_messages(value: Any) -> Messages | None:
             value = [value]
     if not isinstance(value, list | tuple) or not all(isinstance(v, Mapping) for v in value):
         return None
-    if not value or not all(map(_role, value)):
+    turns = list(map(_usual_keys, value))
+    if not turns or not all(map(_role, turns)):
         return None
-    messages = list(map(_message, value))
+    messages = list(map(_message, turns))
     # Records of other kinds have a role or a sender too.
     is_chat = any(m["role"] == "user" for m in messages) and all("content" in m for m in messages)
     return messages if is_chat or (is_list and all("role" in turn for turn in value)) else None
@@ -73,6 +74,16 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 def is_left_open(message: Mapping[str, Any]) -> bool:
     return _OPEN_END.search(text_of(message)[-100:]) is not None
+
+
+def _usual_keys(turn: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With `role` and `content` for `Role` and `Content`, or for LangChain's `type`."""
+    if _role(turn):
+        return turn
+    turn = {str(key).lower(): value for key, value in turn.items()}
+    if not _role(turn) and str(turn.get("type")) in _ROLES:
+        turn["role"] = turn.pop("type")
+    return turn
 
 
 def _role(turn: Mapping[str, Any]) -> str | None:

@@ -1,19 +1,28 @@
 """Tell training data from held-out data by the names of files, sheets and splits."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection
+from functools import reduce
+from operator import and_
 
 from umbel.errors import InputError
 
 HELD_OUT = "validation", "valid", "val", "dev", "eval", "test", "evaluation", "holdout", "heldout"
-_IN_NAME = re.compile(rf"(?<![a-z])({'|'.join(('train', *HELD_OUT))})(?:ing|set|data)?(?![a-z])")
+_IN_NAME = re.compile(
+    rf"(?:(?<![a-z])|(?<=\dk))({'|'.join(('train', *HELD_OUT))})"
+    r"(?:ing|set|data|split|mini|test)?s?(?![a-z])"
+)
 
 
 def split_in(name: str) -> str | None:
     """The split that a name such as `test-00001.parquet` or `mathHoldOut.csv` shows."""
+    return next(iter(_split_words(name)), None)
+
+
+def _split_words(name: str) -> Counter[str]:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    found = _IN_NAME.search(re.sub(r"(h[eo]ld)[ _-]out", r"\1out", words))
-    return found and found[1]
+    return Counter(_IN_NAME.findall(re.sub(r"(h[eo]ld)[ _-]out", r"\1out", words)))
 
 
 def choose_split(available: Collection[str], asked: str | None, key: str) -> str:
@@ -35,8 +44,11 @@ def choose_parts(
     """Which of the files or sheets in `whole` to read, so that training and held-out ones never
     mix. Beside held-out ones, those that name no split are the training data."""
     splits: dict[str | None, list[str]] = {}
+    # A word that all share, as in `eval_train` and `eval_test`, tells none apart.
+    shared = reduce(and_, map(_split_words, names)) if names else Counter[str]()
     for name in names:
-        splits.setdefault(split_in(name), []).append(name)
+        split = next(iter(_split_words(name) - shared), split_in(name))
+        splits.setdefault(split, []).append(name)
     if splits.keys() <= {None, "train"} or (asked or "").partition("[")[0] == "all":
         return names
     if len(splits) == 1:

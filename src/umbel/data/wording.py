@@ -5,6 +5,7 @@ from typing import Any
 
 from umbel.config.data import LastTurn, MessageConfig
 from umbel.data.conversations import as_messages, content_text, is_left_open, text_of
+from umbel.data.gold import is_gold_name
 from umbel.data.rows import Rows
 from umbel.data.templates import Template, placeholders
 from umbel.errors import InputError, brief
@@ -134,10 +135,15 @@ class Wording:
                     f"{column!r} ends with an assistant turn, which the model reads. Set "
                     'data.last_turn to "answer" if it is the answer, or else to "prompt".'
                 )
-        for column in (name for name in self._asked if name in self._whole):
+        for column in self._asked:
             value = row[column]
             is_record = isinstance(value, dict) or (isinstance(value, list) and _has_record(value))
-            if is_record and content_text(value) is None and not as_messages(value):
+            is_json = is_record and content_text(value) is None
+            if self._text and isinstance(value, list) and not is_record:
+                is_json = True  # as a question and its answer, with no roles
+            if column not in self._whole:
+                is_json = _has_gold(value)
+            if is_json and not as_messages(value):
                 yield (
                     f"{column!r} holds neither text nor a conversation, so the model reads all of "
                     "it as JSON. If it should read only a part, pick that with a data.transform."
@@ -159,6 +165,11 @@ def named_columns(prompt: str | list[MessageConfig] | None, system: str | None) 
 
 def _has_record(items: list[Any]) -> bool:
     return any(isinstance(item, dict | list) for item in items)
+
+
+def _has_gold(value: Any) -> bool:
+    records = value if isinstance(value, list) else [value]
+    return any(is_gold_name(str(key)) for each in records if isinstance(each, dict) for key in each)
 
 
 def _is_empty(value: Any) -> bool:
