@@ -67,6 +67,7 @@ SHARED = [
     ("Day 1: 21\nDay 2: 42", "42", 1),
     ("The answer is 42. Its factors:\n- 6\n- 7", "42", 1),
     ("1. 42", "42", 1),
+    ("50\n- 8\n42", "42", 1),
     ("A: 42", "42", 1),
     (r"<answer>1</answer> or \boxed{2}", "2", 0),
     (r"\boxed{1} <answer>2</answer>", "2", 0),
@@ -204,6 +205,12 @@ def test_a_gold_answer_with_two_readings_is_announced_until_it_has_one(gold, pai
     texts, notes = ["2.5", r"\boxed{5, 2}"], []
     assert rewards.math()(texts, answer=[gold] * 2, log_warning=notes.append) == paid
     assert any("Write '2.5' for one number, or '2, 5'" in note for note in notes) == all(paid)
+
+
+@pytest.mark.parametrize("name", ["exact", "math"])
+def test_an_answer_of_several_like_sentences_is_compared_whole(name):
+    right, wrong = (f"<answer>A is a {kind}. B is a {kind}.</answer>" for kind in ("spy", "cook"))
+    assert scores(name, [right, wrong], [right] * 2) == [1, 0]
 
 
 def spelled(value, chance):

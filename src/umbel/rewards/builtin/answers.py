@@ -18,7 +18,7 @@ _STATED = re.compile(
     r"(?:\*\*(?=\s))?\s*(?:(?:approximately|about|exactly|option|choice) )?"
     r"(?P<clause>(?:\\!|[^\n.!?]|[.!?](?!\s|$)){1,300})"
 )
-_IN_JSON = re.compile(r'(?i)"(?:final_?)?answer"\s*:\s*(?:"([^"\\]+)"|(-?[\d.]+)\s*[,}])')
+_IN_JSON = re.compile(r'(?i)"(?:final_?)?answer"\s*:\s*(?:"([^"\\<]+)"|(-?[\d.]+)\s*[,}])')
 _VALUE_FIRST = re.compile(r"[\W_]*(?:\d|\\[a-z]|[A-Za-z]\b(?! [a-z]{2}))")
 _SECOND_THOUGHTS = re.compile(
     r"(?i)\b(?:wait|actually|no|not|but|however|sorry|oops|or|maybe|perhaps|instead|rather|"
@@ -62,6 +62,8 @@ def find_answer(text: str, in_words: bool = False) -> Answer:
     `in_words` says that the answer may be a word, which could otherwise be a heading or prose.
     """
     if marked := marked_answer(text, in_words):
+        if not marked.boxed and (guesses := repeated_guesses(marked.text, in_words)):
+            return _as_list(guesses, in_words)
         # A box in the working yields to what the text goes on to call its final answer.
         rest = _MARKER.split(text)[-1] if marked.boxed and "</answer>" not in text else ""
         _, *final = re.split(r"(?i)final (?=answer)", rest)
@@ -71,7 +73,7 @@ def find_answer(text: str, in_words: bool = False) -> Answer:
         return Answer(tuple(in_json), "stated")
     stated, guesses = _stated(text, in_words), repeated_guesses(text, in_words)
     if guesses and (not stated or _STATED.search(guesses[-1][0])):
-        return Answer(tuple(value if has_words(item) else item for item, value in guesses), "bare")
+        return _as_list(guesses, in_words)
     if stated:
         return Answer((stated,), "stated")
     text = text.strip()
@@ -143,8 +145,7 @@ def marked_answer(text: str, in_words: bool) -> Answer | None:
         marker = markers.pop()
         if marker[0] == "<answer>":
             inside = unfenced(text[marker.end() :].partition("</answer>")[0])
-            listed = [value for _, value in repeated_guesses(inside, in_words)]
-            answer = Answer(tuple(listed or [_stated(inside, in_words) or inside]), "marked")
+            answer = Answer((_stated(inside, in_words) or inside,), "marked")
             return _with_rivals(answer, text, [*markers, marker])
         if marker[0] != "####":
             answer = Answer(_listed_boxes(text, [*markers, marker]), "marked", boxed=True)
@@ -164,6 +165,11 @@ def marked_answer(text: str, in_words: bool) -> Answer | None:
     if in_words and titles and not _stated(text, in_words):
         return Answer((titles[0],), "marked")
     return None
+
+
+def _as_list(guesses: list[tuple[str, str]], in_words: bool) -> Answer:
+    parts = (item if in_words or not has_words(item) else value for item, value in guesses)
+    return Answer(tuple(parts), "bare")
 
 
 def _with_rivals(answer: Answer, text: str, markers: list[re.Match[str]]) -> Answer:

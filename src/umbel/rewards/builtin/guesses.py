@@ -4,7 +4,7 @@ import re
 
 _BULLET = re.compile(r"\s*(?:[-+*•]|\(?(?:\d{1,2}|[A-Za-z])[.)])\s+(?=\S)")
 _NUMBER = re.compile(r"(-?\d+(?:[.,/]\d+)*)")
-_LETTER = re.compile(r"\b([A-E])\b")
+_LETTER = re.compile(r"\b([A-E])\b(?! \w)")
 _DECORATION = r"(?:[\s$*,]|\\[()\[\]])*"
 _OR = rf"{_DECORATION}\bor\b(?: maybe| perhaps| possibly)?{_DECORATION}"
 _CHOICE_AFTER = re.compile(rf"{_OR}(-?\d+)(?:[$*]|\\\))*(?:[.?]?[ \t]*(?:\n|\Z)|[.?] )")
@@ -15,15 +15,18 @@ _CONTEXT = 80
 
 def repeated_guesses(text: str, in_words: bool) -> list[tuple[str, str]]:
     """The last lines or sentences, each with its value, if they differ in nothing but that."""
-    lines = (_BULLET.sub("", line, 1) if _BULLET.match(line) else line for line in text.split("\n"))
-    items = [each.strip() for line in lines for each in re.split(r"(?<=[.?!]) ", line)]
+    items = []
+    for line in text.split("\n"):
+        bullet = _BULLET.match(line)
+        sentences = re.split(r"(?<=[.?!]) ", line[bullet.end() if bullet else 0 :])
+        items += [(bool(bullet), each.strip()) for each in sentences if each.strip()]
     guesses: list[tuple[str, str]] = []
     frames = set()
-    for item in filter(None, reversed(items)):
+    for has_bullet, item in reversed(items):
         pieces = (_LETTER if in_words else _NUMBER).split(item)
         if len(pieces) != 3:
             break
-        frames.add((pieces[0].strip("*$ "), pieces[2].strip("*$ .,;?!")))
+        frames.add((has_bullet, pieces[0].strip("*$ "), pieces[2].strip("*$ .,;?!")))
         if len(frames) > 1:
             break
         guesses.append((item.rstrip(",;?"), pieces[1]))
