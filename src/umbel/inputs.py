@@ -149,7 +149,7 @@ class TrainingInputs(Inputs):
         if self.rows["train"].is_stream:
             raise InputError(
                 "data.train: a stream's length is unknown, so it has no epochs. Set steps "
-                "(TRL's max_steps), and `every` in place of any `every_epochs`."
+                "(TRL's max_steps) in place of any epochs, and `every` in place of `every_epochs`."
             )
         return math.ceil(round(epochs * len(self.rows["train"]) / self._config.sampling.prompts, 9))
 
