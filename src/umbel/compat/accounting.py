@@ -90,7 +90,7 @@ class Keys:
     def choice(self, key: str, meanings: Mapping[Any, Any]) -> Any:
         value = self[key]
         if isinstance(value, dict | list) or value not in meanings:
-            known = [name for name in meanings if isinstance(name, str)]
+            known = [name for name in meanings if name and isinstance(name, str)]
             raise self.error(
                 key,
                 f"umbel has nothing that means {brief(value)}. Choose from {', '.join(known)}."
@@ -103,6 +103,9 @@ class Keys:
             raise self.error(key, "this key is required. Set it.")
         return value
 
+    def table(self, key: str, fields: Fields) -> "Keys":
+        return Keys(self[key], fields, self._out, f"{self.name(key)}.")
+
     def accept(self, *keys: str) -> None:
         """They have been read in some other way."""
         self._read.update(keys)
@@ -112,19 +115,20 @@ class Keys:
         return key in self._nulls
 
     def error(self, key: str, text: str) -> InputError:
-        return InputError(f"{self._out.origin}: {self._name(key)}: {text}")
+        return InputError(f"{self._out.origin}: {self.name(key)}: {text}")
 
     def without_effect(self) -> list[tuple[str, str]]:
         """Each given key that was not read, and why it has no effect."""
         idle, refused = by_name(self._fields.idle), by_name(self._fields.refused)
         reasons = dict.fromkeys(refused, "it is off") | idle
         return [
-            (self._name(key), reasons.get(key, "the other keys leave it nothing to do"))
+            (self.name(key), reasons.get(key, "the other keys leave it nothing to do"))
             for key in self.given
             if key not in self._read
         ]
 
-    def _name(self, key: str) -> str:
+    def name(self, key: str) -> str:
+        """As the user's file has it, or would."""
         return self._written_as.get(key, self._prefix + key)
 
     def _refuse_what_cannot_be(self) -> None:

@@ -31,6 +31,7 @@ _KERNEL_PLUGINS = "LigerPlugin", "CutCrossEntropyPlugin"
 
 def translate(given: Mapping[str, Any], out: Translation) -> None:
     plugins = given.get("plugins") or ()
+    plugins = plugins if isinstance(plugins, list | tuple) else [plugins]
     if foreign := [name for name in plugins if not str(name).endswith(_KERNEL_PLUGINS)]:
         # First, as each plugin brings keys of its own.
         raise Keys({}, fields.TOP, out).error(
@@ -48,7 +49,8 @@ def translate(given: Mapping[str, Any], out: Translation) -> None:
     vllm = Keys(keys["vllm"], fields.VLLM, out, "vllm.")
     if arguments.get("use_vllm"):
         arguments = _vllm(vllm, arguments.get("vllm_mode") == "colocate") | arguments
-    names = {theirs: ours for ours, theirs in fields.RENAMED.items()}
+    names = {key: f"trl.{key}" for key in ARGUMENTS.names if key not in arguments}
+    names |= {theirs: ours for ours, theirs in fields.RENAMED.items()}
     names |= {theirs: f"vllm.{ours}" for ours, theirs in fields.VLLM_RENAMED.items()}
     names |= {key: f"trl.{key}" for key in block.given}
     trl = Keys(arguments, ARGUMENTS | fields.IN_TRL_BLOCK, out, "", fields.DEFAULTS, names)

@@ -61,10 +61,12 @@ def translate_arguments(keys: Keys, out: Translation, loaded_in: Any = "float32"
 
 
 def _hardware(keys: Keys, out: Translation, loaded_in: Any) -> None:
-    loading = Keys(keys["model_init_kwargs"], _LOADING, out, "model_init_kwargs.")
+    loading = keys.table("model_init_kwargs", _LOADING)
     name = str(loading["dtype"] or loading["torch_dtype"] or loaded_in).removeprefix("torch.")
     if name not in _DTYPES:
-        raise keys.error("dtype", f"found {name!r}. Choose from {', '.join(_DTYPES)}.")
+        places = (loading, "dtype"), (loading, "torch_dtype"), (keys, "torch_dtype")
+        table, key = next(((table, key) for table, key in places if key in table), (keys, "dtype"))
+        raise table.error(key, f"found {name!r}. Choose from {', '.join(_DTYPES)}.")
     if isinstance(out.settings["model"]["path"], str):  # an object computes in the dtype it has
         if bits := loading["quantization_config"]:
             from umbel.compat.trl import adapters  # it imports torch
@@ -93,7 +95,7 @@ def _waits_on_the_cpu(model: Any) -> bool:
 
 
 def _sampling(keys: Keys, out: Translation) -> None:
-    more = Keys(keys["generation_kwargs"], _GENERATION, out, "generation_kwargs.")
+    more = keys.table("generation_kwargs", _GENERATION)
     if more.given.get("do_sample") is False:
         raise more.error("do_sample", "greedy completions are all alike. Remove it.")
     for key in _FILTERS:

@@ -14,11 +14,14 @@ def translate_batch(keys: Keys, out: Translation) -> int:
     per_update = size * accumulation * out.processes
     sampled = _sampled_at_once(keys, size * out.processes, per_update)
     updates, rest = divmod(sampled, per_update)
+    is_by_size = "generation_batch_size" in keys
+    key = "generation_batch_size" if is_by_size else "steps_per_generation"
     if rest and (iterations > 1 or per_update % sampled):
         raise keys.error(
-            "steps_per_generation",
+            key,
             f"{sampled} completions are sampled at once and {per_update} make an update, and umbel "
-            "never mixes two samplings in one. Make it a multiple of gradient_accumulation_steps.",
+            "never mixes two samplings in one. Make it a multiple of "
+            f"{per_update if is_by_size else 'gradient_accumulation_steps'}.",
         )
     updates = max(updates, 1)
     total = per_update * updates
@@ -29,7 +32,7 @@ def translate_batch(keys: Keys, out: Translation) -> int:
         prompts, unit = total // group_size, "completions"
     if updates > prompts:
         raise keys.error(
-            "steps_per_generation",
+            key,
             f"{updates} updates would share {counted(prompts, 'group')}, and umbel keeps a group "
             "in one update. Raise gradient_accumulation_steps.",
         )

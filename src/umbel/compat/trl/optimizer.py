@@ -62,7 +62,7 @@ def translate_optimizer(keys: Keys, out: Translation) -> None:
 
 def _decay(keys: Keys, out: Translation) -> None:
     kind = keys["lr_scheduler_type"]
-    options = Keys(keys["lr_scheduler_kwargs"], _OPTIONS, out, "lr_scheduler_kwargs.")
+    options = keys.table("lr_scheduler_kwargs", _OPTIONS)
     if options.number("num_cycles") not in (None, 1 if "restarts" in kind else 0.5):
         raise options.error("num_cycles", "umbel's rate falls once. Remove it.")
     if kind == "cosine_with_min_lr":

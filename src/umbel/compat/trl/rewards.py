@@ -32,12 +32,11 @@ class SoftOverlongPunishment(SoftOverlong):
 class ReasoningAccuracy:
     """The built-in `math` on what follows the reasoning, and 0 where there is none."""
 
-    required_columns = (("solution",),)
-
-    def __init__(self) -> None:
+    def __init__(self, column: str = "solution") -> None:
         from umbel.rewards import math
 
-        self._math = math(column="solution")
+        self._math = math(column=column)
+        self.required_columns = self._math.required_columns
 
     def __call__(
         self, completions: list[Any], reasoning_marks: Marks = COMMON_MARKS, **columns: Any

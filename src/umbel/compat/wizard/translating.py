@@ -102,9 +102,10 @@ def translate(given: Mapping[str, Any], out: Translation) -> None:
     }
     more = {theirs: model[ours] for theirs, ours in loading.items() if ours in model}
     fields = ARGUMENTS | Fields({}, _ITS_CLASS)
-    arguments = Keys(
-        keys.required("training_args_spec"), fields, out, "training_args_spec.", _DEFAULTS | more
-    )
+    table = keys.required("training_args_spec")
+    own = table if isinstance(table, Mapping) else {}
+    names = {theirs: model.name(loading[theirs]) for theirs in more if theirs not in own}
+    arguments = Keys(table, fields, out, "training_args_spec.", _DEFAULTS | more, names)
 
     _model(model, out)
     out.set("data.train", _source(keys, "dataset_spec"))
