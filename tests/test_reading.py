@@ -244,6 +244,13 @@ def test_a_record_that_may_hold_its_answer_is_announced(settings, value, templat
     assert ("reads all of it as JSON" in opened(settings, rows, prompt=template)[1]) == warned
 
 
+def test_the_advice_to_ignore_a_second_column_keeps_the_first(settings):
+    rows = [{"prompt": ASKED, "answer": 7, "image": b"x", "tools": [TOOL]}]
+    with pytest.raises(InputError, match=re.escape('ignore_columns = ["image", "tools"]')):
+        opened(settings, rows, ignore_columns=["image"])
+    assert opened(settings, rows, ignore_columns=["image", "tools"])[1] == ""
+
+
 def test_a_columns_bare_name_is_no_template(settings):
     with pytest.raises(InputError, match=r'Write "\{question\}"'):
         opened(settings, [{"question": "q", "answer": 7}], prompt="question")

@@ -47,6 +47,18 @@ def fixed(*values, **keys):
     return {"use": lambda completions: list(values)} | keys
 
 
+def test_advice_on_a_functions_arguments_can_be_followed():
+    def scaled(completion, factor=1):
+        return len(completion) * factor
+
+    with pytest.raises(InputError, match=r"Use one of: factor\."):
+        scores({"use": scaled, "options": {"times": 2}})
+    assert scores({"use": scaled, "options": {"factor": 2}}) == [2, 2, 2, 6]
+    with pytest.raises(InputError, match="Wrap it in a function with no `/`"):
+        scores({"use": lambda completion, /: len(completion)})
+    assert scores({"use": lambda completion: len(completion)}) == [1, 1, 1, 3]
+
+
 def test_a_batch_function_gets_what_trl_gives():
     seen = {}
 

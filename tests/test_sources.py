@@ -237,6 +237,14 @@ def test_splits_are_told_apart_by_what_differs_in_their_names(names):
     assert (listed(found["train"]), listed(found["eval"])) == (numbered(3), numbered(2, 3))
 
 
+def test_a_file_that_a_folder_leaves_out_is_announced_until_it_is_listed():
+    write_rows("d/a.jsonl", numbered(2))
+    write("d/more.txt", "question\tanswer\nq\t1\n")
+    for train, count in (("d", 1), (["d", "d/more.txt"], 0)):
+        assert len(read(train, notes=(notes := []))) == 3 - count
+        assert sum("is not read" in note for note in notes) == count
+
+
 def test_a_total_with_a_remark_is_announced():
     write("a.csv", "question,answer\na,2\nb,2\nTotal (2 rows),4\n")
     read("a.csv", notes=(notes := []))

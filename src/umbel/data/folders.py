@@ -16,13 +16,17 @@ _NOTES = re.compile(r"(?i)(readme|licen[sc]e|notice|copying|source)\b.*|.*\.(md|
 
 
 def source_files(
-    source: SourceConfig, key: str, held_out: Collection[Path], note: Callable[[str], None]
+    source: SourceConfig,
+    key: str,
+    held_out: Collection[Path],
+    listed: Collection[Path],
+    note: Callable[[str], None],
 ) -> list[Path] | None:
     """`None` if the path can only be a Hub id. Of several files, those that are or lie in
-    `held_out` are left out."""
+    `held_out` are left out. `listed` are the paths that any source names."""
     name, path = source.path, Path(source.path).expanduser()
     if path.is_dir():
-        root, files = path, _folder_files(path, key, note)
+        root, files = path, _folder_files(path, key, listed, note)
     elif path.exists():
         return [path]
     elif _PATTERN.search(name):
@@ -54,7 +58,9 @@ def named_paths(sources: list[SourceConfig]) -> set[Path]:
     return {each.resolve() for path in paths for each in (path, *_matching(str(path)))}
 
 
-def _folder_files(folder: Path, key: str, note: Callable[[str], None]) -> list[Path]:
+def _folder_files(
+    folder: Path, key: str, listed: Collection[Path], note: Callable[[str], None]
+) -> list[Path]:
     """Beside other formats, `.txt` files are taken to be notes."""
     found = _matching(f"{glob.escape(str(folder))}/**/*")
     files = [path for path in found if _format(path)]
@@ -63,7 +69,8 @@ def _folder_files(folder: Path, key: str, note: Callable[[str], None]) -> list[P
         raise InputError(
             f"{key}: {folder} holds no JSON, CSV, Parquet, spreadsheet or text file. Add one."
         )
-    if unread := sorted(path for path in {*found} - {*files} if not _NOTES.fullmatch(path.name)):
+    others = (path for path in {*found} - {*files} if path.resolve() not in listed)
+    if unread := sorted(path for path in others if not _NOTES.fullmatch(path.name)):
         more = f", nor are {len(unread) - 1:,} more" * (len(unread) > 1)
         note(f"{key}: {unread[0]} is not read{more}. If it is data, list it as a source.")
     return files

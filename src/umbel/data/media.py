@@ -1,5 +1,6 @@
 """Refuse rows whose images, sound or tools the model is meant to get, as it would not."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -42,12 +43,12 @@ class Media:
         for column, value in prompt.row.items():
             if column in self.ignored:
                 continue
-            knowingly = f'To train without it, set data.ignore_columns = ["{column}"].'
             tools = _tool_names(value) if _TOOLS.fullmatch(str(column)) else []
             if not all(name in prompt.text for name in tools):
                 raise InputError(
                     f"{prompt.place}: the column {column!r} describes tools, but umbel does not "
-                    f"give them to the model. Put {{{column}}} into data.system. {knowingly}"
+                    f"give them to the model. Put {{{column}}} into data.system. "
+                    + self._how_to_ignore(column)
                 )
             kind = _kind(value, bool(_MEDIA.fullmatch(str(column))))
             is_for_rewards = column in self._reward_columns and not self._sees
@@ -55,12 +56,16 @@ class Media:
                 continue
             text = (
                 f"{prompt.place}: the column {column!r} holds images or sound, but umbel gives the "
-                f"model only text. {knowingly}"
+                f"model only text. {self._how_to_ignore(column)}"
             )
             if kind == "content" or self._sees:
                 raise InputError(text)
             self.ignored.add(column)  # a model of text could never have been meant to open it
             self._warn(text)
+
+    def _how_to_ignore(self, column: str) -> str:
+        columns = json.dumps([*sorted(self.ignored), column], ensure_ascii=False)
+        return f"To train without it, set data.ignore_columns = {columns}."
 
 
 def _kind(value: Any, is_named_so: bool) -> str | None:

@@ -21,10 +21,16 @@ from umbel.importing import import_object
 
 class Opener:
     def __init__(
-        self, note: Callable[[str], None], tokenizer: Callable[[], Any], held_out: Collection[Path]
+        self,
+        note: Callable[[str], None],
+        tokenizer: Callable[[], Any],
+        held_out: Collection[Path],
+        listed: Collection[Path],
     ) -> None:
-        """The files in `held_out` are left out of folders and patterns."""
+        """The files in `held_out` are left out of folders and patterns. `listed` are the
+        paths that any source names."""
         self._note, self._tokenizer, self._held_out = note, tokenizer, held_out
+        self._listed = listed
 
     def open(self, source: SourceConfig, key: str, wanted: Collection[str]) -> Rows | Read | None:
         """`None` if it is skipped. The `wanted` columns help to find a header."""
@@ -47,7 +53,11 @@ class Opener:
             return _sliced(object_rows(source.path, source.split, key), source, key)
         path = Path(source.path).expanduser()
         is_laid_out = path.is_dir() and (source.config or hub.is_dataset_folder(path))
-        files = None if is_laid_out else source_files(source, key, self._held_out, self._note)
+        files = (
+            None
+            if is_laid_out
+            else source_files(source, key, self._held_out, self._listed, self._note)
+        )
         if files is None:
             rows = object_rows(hub.load(source, key), source.split, key, source.path)
             is_whole = source.streaming or hub.is_saved(source.path)

@@ -39,7 +39,8 @@ def load_splits(
 
     def opened(name: str) -> _Parts:
         apart = named_paths([*configs["eval"].values()]) if name == "train" else ()
-        parts, opener = [], Opener(note, tokenizer, apart)
+        listed = named_paths([*configs["train"].values(), *configs["eval"].values()])
+        parts, opener = [], Opener(note, tokenizer, apart, listed)
         for key, each in configs[name].items():
             source = Source(each, key, config, reward_columns, tokenizer, note)
             if rows := opener.open(each, key, source.wanted):

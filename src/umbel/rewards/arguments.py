@@ -74,6 +74,7 @@ LOGGERS = "log_extra", "log_metric", "log_warning"
 # TRL has no such arguments, so `**kwargs` does not get them.
 _ONLY_IF_NAMED = {"rows", "prompt_texts", "group_ids", "row", "prompt_text", "log_warning"}
 _ONLY_IF_NAMED |= {"reasoning_marks"}
+PASSED = {*_OF_BATCH, *_OF_ONE, *_OF_VERL, *LOGGERS, "trainer_state", "reasoning_marks"}
 
 
 class Signature:
@@ -112,9 +113,12 @@ class Signature:
             self._getters = _OF_BATCH | {"completions": getter}
         self._ours = {*self._getters, *LOGGERS, "trainer_state", "reasoning_marks"}
         self._ours -= _ONLY_IF_NAMED - self._named
-        if any(p.kind is p.POSITIONAL_ONLY for p in parameters) or not (
-            self._takes_all or self._verls or self._named & _COMPLETIONS
-        ):
+        if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
+            raise InputError(
+                f"reward {name!r} takes {inspect.signature(function)}, but arguments are passed by "
+                "name. Wrap it in a function with no `/` that takes `completion` or `completions`."
+            )
+        if not (self._takes_all or self._verls or self._named & _COMPLETIONS):
             raise InputError(
                 f"reward {name!r} takes {inspect.signature(function)}, but arguments are passed by "
                 "name. Name one `completion` for a single text, or `completions` for a list."

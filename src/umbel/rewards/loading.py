@@ -9,6 +9,7 @@ import umbel.rewards
 from umbel.config.schema import RewardConfig
 from umbel.errors import InputError, suggestion, user_traceback
 from umbel.importing import import_object
+from umbel.rewards.arguments import PASSED
 
 _BUILTINS = {name: getattr(umbel.rewards, name) for name in umbel.rewards.__all__}
 
@@ -79,9 +80,10 @@ def _check_options(target: Any, options: dict[str, Any], key: str, complete: boo
     parameters = inspect.signature(target).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for option in options.keys() - parameters.keys():
+            known = [name for name in parameters if complete or name not in PASSED]
+            fix = f"Use one of: {', '.join(known)}." if known else "It takes none, so remove it."
             raise InputError(
-                f"{key}.options.{option}: unknown option. "
-                f"Use one of: {', '.join(parameters)}.{suggestion(option, parameters)}"
+                f"{key}.options.{option}: unknown option. {fix}{suggestion(option, known)}"
             )
     for name, parameter in parameters.items() if complete else ():
         variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)

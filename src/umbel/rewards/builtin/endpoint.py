@@ -42,9 +42,11 @@ class Endpoint:
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise InputError("judge, option url: write it as in http://localhost:8000/v1.")
         if parts.username or "key=" in parts.query.lower():
+            # `key_name` is not shown, as it may be the key itself.
+            variable = "the variable that api_key_env names" if key_name else "OPENAI_API_KEY"
             raise InputError(
                 "judge, option url: it holds a credential, which would be saved with the run. "
-                "Put the key in OPENAI_API_KEY instead."
+                f"Put the key in {variable} instead."
             )
         if key_name and not os.environ.get(key_name):
             raise InputError(
