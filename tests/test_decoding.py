@@ -136,12 +136,14 @@ def test_each_library_gives_the_models_own_logprobs(monkeypatch, intel):
     assert_logprobs_are_the_models_own(model, sample(model, rows=7, max_tokens=16))
 
 
+@pytest.mark.skipif(
+    not has_native_bfloat16(torch.device("cpu")),
+    reason="bf16 weights are repacked only where the processor has bf16 instructions",
+)
 @pytest.mark.usefixtures("either_kernels")
 @pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "down_proj"]])
 @pytest.mark.parametrize("rank", [3, 16])
 def test_adapters_in_bf16_are_joined_to_their_layers_without_being_merged(targets, rank):
-    if not has_native_bfloat16(torch.device("cpu")):
-        pytest.skip("bf16 weights are repacked only where the processor has bf16 instructions")
     settings = peft.LoraConfig(
         r=rank, lora_alpha=5, target_modules=targets, init_lora_weights=False
     )

@@ -38,7 +38,9 @@ def path_of(run):
             T4,
             {"sampling": {"top_p": 0.9, "min_p": 0.01}, "memory": {"gradient_checkpointing": True}},
         ),
-        (T4, {"lora": {}, "objective": {"algorithm": "listwise"}}),
+        pytest.param(
+            T4, {"lora": {}, "objective": {"algorithm": "listwise"}}, marks=pytest.mark.slow
+        ),
         (MAC, {"objective": {"beta": 0.1, "iterations": 2}, "sampling": {"top_k": 50}}),
     ],
 )

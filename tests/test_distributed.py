@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -228,7 +229,7 @@ def test_a_slow_reward_is_waited_for_and_half_precision_runs(runs):
 
 def test_there_is_one_console_and_it_has_every_process_warnings(runs):
     runs.outcomes(2)
-    assert runs.printed[2].count("into 2 fsdp full") == 1
+    assert len(re.findall("rows, into .*2 fsdp full", runs.printed[2])) == 1
     assert runs.printed[2].count("said by process 1") == 2  # once in each of two runs
 
 

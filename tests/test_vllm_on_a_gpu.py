@@ -116,6 +116,7 @@ def test_a_share_too_small_for_the_unquantized_base_is_refused_before_loading(se
     assert "takes 6.2, as it cannot read quantized ones. Raise it to 0.49" in said
     assert "cannot load" in refusal_of(settings, 16, vllm={"memory_share": 0.49}, **keys)
     assert "refuse float32" in refusal_of(settings, vllm={"dtype": "float32"}, **keys)
+    assert "cannot load" in refusal_of(settings, vllm={"dtype": "auto"}, **keys)
 
 
 @pytest.mark.usefixtures("vllm")

@@ -85,6 +85,7 @@ class Session:
         folder.begin(self.config, about | {"status": "running", "stages": stages})
         endings = Endings(config.sampling, weights.network.model, inputs.tokenizer)
         diagnosis = Diagnosis(self.config, inputs.scorer, endings)
+        self._is_watched = world.on_main(lambda: bool(listeners))
         self.audience = Audience(self.config, diagnosis, folder, display, listeners, world)
         model = weights.network.adapted or weights.network.model
         self._control = Control(folder.path, inputs.steps, inputs.epoch_rows, model)
@@ -148,7 +149,7 @@ class Session:
             self.audience.tell(record, findings)
             return self._control.stopping, self._control.take_evaluation_request()
 
-        self.parts.weights.for_listeners()
+        self._show_weights()
         self._asked_to_stop, self._asked_to_evaluate = world.on_main(tell)
 
     def checkpoint_if_due(self) -> None:
@@ -171,7 +172,7 @@ class Session:
             self._resume(checkpoint)
         self._settle()
         self._control.first_step = self.step + 1
-        self.parts.weights.for_listeners()
+        self._show_weights()
         with self.audience.attending(self._control):
             try:
                 yield
@@ -180,6 +181,10 @@ class Session:
                 self._world.note_failure(error)
                 self._stop(error)
                 raise
+
+    def _show_weights(self) -> None:
+        if self._is_watched:
+            self.parts.weights.for_listeners()
 
     def _settle(self) -> None:
         self._state = self.parts.state_dict() | {
@@ -269,7 +274,7 @@ class Session:
             self._checkpoint()
             if status == "finished" and self.config.checkpoint.final == "best":
                 step = self._keeper.restore_best() or step
-                weights.for_listeners()
+                self._show_weights()
             with weights.for_saving(optimizer.masters) as stored:
                 self._world.on_main(write)
         if self._standing.exhausted and self.step < self.inputs.steps:

@@ -68,6 +68,8 @@ def why_flat(
             "Give partial credit in rewards, or make it harder, unless it is only a guard.",
         )
     cause = "It always gave 0: the task is too hard, or the reward fails to match the answer."
+    if any("\n" in each.text for group in groups for each in group.completions):
+        cause += " In a pattern, `.` matches no line break without re.DOTALL."
     return cause, easier(groups)
 
 
