@@ -201,3 +201,15 @@ def test_a_run_is_used_from_another_folder(umbel, monkeypatch, tmp_path, how):
     assert umbel("export", f"{project}/runs/a", "-o", "out", "--merge", "--checkpoint", "1")[0] == 0
     assert "base_model:" not in Path("out/README.md").read_text()
     assert AutoTokenizer.from_pretrained("out").chat_template
+
+
+def test_rows_passed_in_python_are_evaluated_with_their_sources_wording(umbel, settings):
+    Path("rw.py").write_text("def f(completion, prompt): print('asked', prompt); return 0")
+    own = {"path": [{"prompt": "h"}], "prompt": "OWN {prompt}"}
+    settings |= {"rewards": ["rw.py:f"], "steps": 1}
+    library.train(settings, data={"eval": [own]})
+    library.train(settings, data={"eval": [own, own | {"prompt": "B {prompt}"}]}, output="mixed")
+    assert "--data FILE" in umbel("eval", "mixed")[1]
+    assert "OWN h" in umbel("eval", "run")[1]
+    Path("h.jsonl").write_text('{"prompt": "h"}')
+    assert umbel("eval", "mixed", "--data", "h.jsonl")[0] == 0

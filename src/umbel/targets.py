@@ -77,8 +77,17 @@ class Target:
             return self
         if not (rows := [line["row"] for line in lines_of_step(self.run / COMPLETIONS, 0)]):
             return self
+        own, *others = (
+            {k: each[k] for k in ("prompt", "system") if isinstance(each, dict) and k in each}
+            for each in (source if isinstance(source, list) else [source])
+        )
+        if any(each != own for each in others):
+            raise InputError(
+                "data.eval: the held-out rows were passed in Python, from sources with different "
+                "prompts. Save one to a file, and name it with --data FILE."
+            )
         note(f"The held-out rows were passed in Python. Reading them from {COMPLETIONS}.")
-        data = {key: value for key, value in data.items() if key not in _SOURCE_KEYS}
+        data = {key: value for key, value in data.items() if key not in _SOURCE_KEYS} | own
         return replace(self, settings=self.settings | {"data": data | {"eval": rows}})
 
     def _data(self) -> dict[str, Any]:
