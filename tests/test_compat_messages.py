@@ -22,6 +22,8 @@ from tests.test_cli import umbel  # noqa: F401
 from tests.test_compat_files import AXOLOTL, SOURCE, SPECS, TRL, WIZARD, write_rows
 from tests.test_compat_scripts import ROWS, SMALL
 from tests.test_compat_trainer import lora, on
+from tests.test_distributed import torchrun
+from tests.test_offline import scored_rows
 from tests.test_reward_messages import case, follow, of
 from umbel import InputError
 from umbel.compat import trl
@@ -508,3 +510,22 @@ def test_the_commands_in_a_converted_config_work(umbel, model_folder):
     command = re.search(r"Afterwards: umbel (.*)", converted)[1].replace("RUN", "run")
     assert umbel(*shlex.split(command))[0] == 0
     assert Path("run/final_checkpoint/model.safetensors").exists()
+
+
+SHARDED = """
+import sys
+from umbel.compat.trl import GRPOConfig, GRPOTrainer
+args = GRPOConfig("run", max_steps=2, save_steps=1, fsdp="full_shard", use_cpu=True, bf16=False)
+keys = {"rewards": [], "data": {"train": "a.jsonl"}, "sampling": {"prompts": 2}}
+GRPOTrainer(sys.argv[1], lambda completion: 0, args, [], umbel=keys).train()
+"""
+
+
+@pytest.mark.slow
+def test_export_has_the_weights_that_a_sharded_checkpoint_lacks(umbel, model_folder):
+    write_rows("a.jsonl", scored_rows(4))  # nothing is sampled, so no process holds them whole
+    Path("script.py").write_text(SHARDED)
+    printed = torchrun(2, "script.py", model_folder).communicate()[0]
+    assert "umbel export has them" in " ".join(printed.split()), printed
+    assert umbel("export", "run", "--checkpoint", "1", "-o", "out")[0] == 0
+    assert AutoModelForCausalLM.from_pretrained("out").num_parameters()

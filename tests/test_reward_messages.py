@@ -2,12 +2,14 @@
 
 # ruff: noqa: F811
 
+import re
 import threading
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+from tests.schooled import quick
 from tests.test_builtins import classifier  # noqa: F401
 from tests.test_judge import KEY, Handler, server  # noqa: F401
 from tests.test_scoring import CHATS, fixed, score
@@ -81,6 +83,7 @@ def nothing(completions):
 OF_REWARDS = {
     "no signature": (max, "Wrap it", [lambda completion_ids: [max(i) for i in completion_ids]]),
     "no completion": (lambda text: 0, "Name one `completion`", [lambda completion: 0, nothing]),
+    "no options": (of(Locked, factor=1), "It takes none, so remove it", [Locked]),
     "singular": (
         lambda completions, prompt: [0, 0],
         "Rename it to prompts",
@@ -179,10 +182,17 @@ OF_REWARDS = {
 }
 
 
-@pytest.mark.parametrize("name", OF_REWARDS)
+@pytest.mark.parametrize("name", quick(OF_REWARDS, *OF_REWARDS.keys() - {"not sendable"}))
 def test_a_rewards_advice(name):
     Path("mine.py").write_text(MINE)
     follow(*OF_REWARDS[name])
+
+
+def test_every_option_that_is_offered_for_a_function_can_be_set():
+    Path("mine.py").write_text(MINE)
+    offered = re.search(r"Use one of: (.*?)\.", heard(of("mine.py:mine", scale=2))[0])[1]
+    for option in offered.split(", "):
+        assert heard(of("mine.py:mine", **{option: 2})) == ("", True)
 
 
 def test_a_failure_is_counted_once_on_error_is_set():
@@ -246,6 +256,7 @@ OF_MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OF_MODELS)
 def test_advice_on_a_reward_model(classifier, name):
     follow(*OF_MODELS[name])
@@ -257,6 +268,11 @@ OF_JUDGES = {
     "extra_body": ({"extra_body": {"stream": True}}, "Remove it", {"extra_body": {}}),
     "no scheme": ({"url": "{host}"}, "write it as in http://", {"url": "http://{host}/v1"}),
     "credential": ({"url": "http://me:key@{host}/v1"}, "Put the key in OPENAI_API_KEY", {}),
+    "credential, and a variable": (
+        {"url": "http://me:key@{host}/v1", "api_key_env": "MY_KEY"},
+        "the variable that api_key_env names",
+        {"api_key_env": "MY_KEY"},
+    ),
     "key as a name": ({"api_key_env": KEY}, "name of the variable", {"api_key_env": "MY_KEY"}),
 }
 
