@@ -224,6 +224,7 @@ OF_SOURCES = [
     (
         "list it as a source",
         {"d/a.csv": CSV, "d/more.txt": "s\n", "train": "d"},
+        {"train": ["d", "d/more.txt"]},
         {"train": ["d/a.csv", "d/more.txt"]},
     ),
     (
@@ -317,6 +318,17 @@ OF_SOURCES = [
 ]
 
 OF_STREAMS = [
+    (
+        "cannot read ... a.csv: No such file or directory. Check it",
+        {
+            "a.csv": CSV,
+            "train": [
+                {"path": "a.csv", "streaming": True},
+                {"path": "a.csv", "loader": lambda path: Path(path).unlink() or ROWS},
+            ],
+        },
+        source("a.csv", streaming=True),
+    ),
     ("Set steps", {"train": endless, "steps": None}, {"steps": 2}),
     (
         "in place of any epochs",
