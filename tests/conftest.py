@@ -1,5 +1,6 @@
 import gc
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,14 @@ def pytest_addoption(parser):
 
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
+    """Modules that a test writes there are forgotten, as the next test may use the same names."""
     monkeypatch.chdir(tmp_path)
+    before = set(sys.modules)
+    yield
+    sys.path[:] = [each for each in sys.path if not str(each).startswith(str(tmp_path))]
+    for name in sys.modules.keys() - before:
+        if str(tmp_path) in str(getattr(sys.modules[name], "__dict__", {}).get("__file__")):
+            del sys.modules[name]
 
 
 @pytest.fixture(autouse=True, scope="session")
