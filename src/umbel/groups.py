@@ -24,6 +24,9 @@ class Prompt:
     source: str | None = None  # the `name` of the source that the row is from
     environment: str | None = None  # the config key of the one that makes its completions episodes
     tools: tuple[dict[str, Any], ...] = ()  # the JSON schemas of those that the model may call
+    rewards: tuple[str, ...] | None = None  # the names of those that score it, if not all do
+    target: Messages | None = None  # for a warm start: the turns that follow it in the data
+    trains_own_turns: bool = False  # a warm start also trains on the assistant turns within it
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class Completion:
     @property
     def sampled_ids(self) -> tuple[int, ...]:
         """`ids` without the observations. A length is the number of these."""
-        return tuple(compress(self.ids, self.trained_mask)) if self.transcript else self.ids
+        return self.ids if all(self.trained_mask) else tuple(compress(self.ids, self.trained_mask))
 
 
 @dataclass(frozen=True)

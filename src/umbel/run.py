@@ -90,6 +90,10 @@ class Run:
             return completion.transcript.messages
         return [{"role": "assistant", "content": completion.text}]
 
+    def __fspath__(self) -> str:
+        """So that it can stand wherever its folder can, as in `model=run`."""
+        return str(self.path)
+
     def evaluate(
         self, data: Any = None, *, checkpoint: str | int | None = None, **keys: Any
     ) -> dict[str, Any]:

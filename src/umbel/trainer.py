@@ -26,6 +26,7 @@ from umbel.runtime.inputs import TrainingInputs
 from umbel.runtime.session import Session
 from umbel.store.checkpoints import Checkpoint
 from umbel.store.folder import RunFolder
+from umbel.store.runs_as_models import with_run_as_model
 from umbel.system.allocator import return_memory
 from umbel.system.signals import terminable
 from umbel.training.resuming import checkpoint_to_resume
@@ -52,7 +53,8 @@ def _train(session: Session) -> None:
     update_start = time.perf_counter()
     session.events.on_activity("updating")
     skips = components.weights.policy.plan.skip_zero_advantage
-    batch = make_batch(rollouts.groups, config.objective, config.sampling.max_tokens, skips)
+    advantage, max_tokens = session.inputs.advantage, config.sampling.max_tokens
+    batch = make_batch(rollouts.groups, config.objective, max_tokens, skips, advantage, step)
 
     # 3. Update: raise each completion's log-probs in proportion to its advantage. The clipped
     # loss (objective/loss.py) is accumulated over micro-batches, and then the optimizer steps.
@@ -84,10 +86,11 @@ class Trainer:
         resume: bool = False,
         listeners: Sequence[Listener] = (),
     ) -> None:
-        self._config = config = load_config(config)
+        config = load_config(config)
         self._listeners, self._console = checked_listeners(listeners), ConsoleLogger()
         self._world = world = join_world(config, self._console.warn)
         self._console.console.quiet = not world.is_main
+        self._config = config = with_run_as_model(config, self._console.say)
         self._inputs: TrainingInputs | None = None
 
         def read() -> None:

@@ -54,7 +54,7 @@ def write_groups(
     config = target.for_scoring(overrides, held_out=False)
     if getattr(config.data.train, "path", None) == []:
         raise InputError("data.train: there are no prompts. Name them with --data FILE.")
-    if config.offline:
+    if not config.samples:
         raise InputError("rewards: groups need scores. Add one, as in rewards.0=number.")
     with closing(Inputs(config, target.started, notes.warn)) as inputs:
         _write_groups(target, config, inputs, output, most, notes)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
 
 from umbel.config.environment import EnvironmentConfig
-from umbel.config.table import Float, Int, Keywords, Strings, Table
+from umbel.config.table import Float, Int, Keywords, NameOrFunction, Strings, Table
 from umbel.errors import brief
 
 FORMATS = {
@@ -23,14 +23,11 @@ FORMATS = {
 }
 LastTurn = Literal["auto", "answer", "prompt"]
 
-_UNSUPPORTED = {
-    "weight": "a source's share of the prompts is its size. Remove the key, and slice the source "
-    "with `split` or list it twice",
-    "rewards": "every reward scores every source. Remove the key, and have a reward return None "
-    "for the rows that are not its own",
-}
 # Keys of a source that a row may well have as columns.
-_ALSO_COLUMNS = {"name", "prompt", "system", "transform", "sheet", "environment", *_UNSUPPORTED}
+_ALSO_COLUMNS = {
+    *("name", "prompt", "system", "target", "transform"),
+    *("sheet", "environment", "weight", "rewards"),
+}
 
 
 class MessageConfig(Table):
@@ -50,14 +47,7 @@ def _text_or_messages(value: Any) -> str | list[MessageConfig] | None:
     raise ValueError(f'found {brief(value)}. Write a template in quotes, as in "{{question}}".')
 
 
-def _name_or_function(value: Any) -> Any:
-    if value is None or isinstance(value, str) or callable(value):
-        return value
-    raise ValueError(f"expected a function, found {brief(value)}. Write file.py:name.")
-
-
 _Prompt = Annotated[Any, AfterValidator(_text_or_messages)]
-_Transform = Annotated[Any, AfterValidator(_name_or_function)]
 
 
 class SourceConfig(Table):
@@ -69,12 +59,19 @@ class SourceConfig(Table):
     path: Any
     """A file, a glob, a folder or a Hub id. In Python also a data set, a list or a stream."""
     name: str | None = Field(default=None, min_length=1)
-    """Its rows' mean reward is then logged as `sources/<name>/reward`."""
+    """Its rows then have [metrics and a verdict of their own](data.md#several-sources)."""
+    weight: Float | None = Field(default=None, gt=0)
+    """Its share of the prompts, against the other sources' weights. By default its size."""
+    rewards: Strings | None = Field(default=None, min_length=1)
+    """The names of the rewards that score it. By default all, or for a held-out source those of
+    the training source of the same name."""
     prompt: _Prompt = None
     """For this source, in place of `data.prompt`."""
     system: str | None = None
     """For this source, in place of `data.system`. Empty for none."""
-    transform: _Transform = None
+    target: str | None = Field(default=None, min_length=1)
+    """For this source, in place of `data.target`."""
+    transform: NameOrFunction = None
     """For this source, in place of `data.transform`."""
     environment: EnvironmentConfig | None = None
     """For this source, in place of `environment`, whose limits hold unless it sets its own."""
@@ -104,13 +101,6 @@ class SourceConfig(Table):
     """Keyword arguments for `loader`."""
     if_unreachable: Literal["stop", "skip"] = "stop"
     """`skip` goes on without this source, with a warning, if the Hub does not deliver it."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, value: Any) -> Any:
-        for key in (key for key in _UNSUPPORTED if isinstance(value, dict) and key in value):
-            raise ValueError(f"a source cannot have `{key}`: {_UNSUPPORTED[key]}.")
-        return value
 
     @field_validator("environment")
     @classmethod
@@ -156,7 +146,10 @@ class DataConfig(Table):
     """A template with `{column}` in it, or a list of messages. By default the `prompt` column."""
     system: str | None = None
     """A system prompt, also a template."""
-    transform: _Transform = None
+    target: str | None = Field(default=None, min_length=1)
+    """For a [warm start](warm-start.md): a template of the answer to train on. By default the
+    assistant turns of the row's conversation."""
+    transform: NameOrFunction = None
     """`file.py:name` or `module.name` of a `fn(row)` or `fn(row, tokenizer)` to run on each row."""
     last_turn: LastTurn = "auto"
     """What a last assistant turn in a row's conversation is: the `answer`, for rewards only, or
@@ -175,12 +168,15 @@ class DataConfig(Table):
     """Variables for the chat template, as in `{ enable_thinking = false }`."""
     shuffle: bool = True
     """Take the rows in a new order every epoch."""
+    curriculum: bool = False
+    """[Draw less often](data.md#curriculum) the prompts whose groups have had no variance."""
     buffer_rows: Int = Field(default=1000, ge=1)
     """How many rows of a stream are read ahead, and shuffled among themselves."""
     max_prompt_tokens: Int | None = Field(default=None, ge=1)
     """Rows with longer prompts are skipped and counted. A prompt is never cut."""
     max_sequence_tokens: Int | None = Field(default=None, ge=2)
-    """Cut, and count, [scored completions](offline.md) that with their prompt are longer."""
+    """Cut, and count, targets or [scored completions](offline.md) that with their prompt are
+    longer."""
     add_eos: bool = True
     """End each scored completion with EOS, unless it is marked `truncated`."""
 
@@ -211,6 +207,12 @@ class DataConfig(Table):
             if own and own[0] is not None and own.count(own[0]) == len(own):
                 self.resolve(**{key: own[0]})
         return self
+
+    @property
+    def is_mixture(self) -> bool:
+        """Whether a source has a weight or rewards of its own, and so is a task by itself."""
+        sources = self.sources("train") | self.sources("eval")
+        return any(each.weight or each.rewards for each in sources.values())
 
     @property
     def has_held_out(self) -> bool:
@@ -247,7 +249,7 @@ def _are_sources(items: list[Any] | tuple[Any, ...]) -> bool:
 def _is_source(table: Mapping[str, Any]) -> bool:
     """Tell a source from a row that has a column called `path`. A row's path names no data file,
     and its prompt is no template."""
-    known, path = {*SourceConfig.model_fields, *_UNSUPPORTED}, table["path"]
+    known, path = {*SourceConfig.model_fields}, table["path"]
     unknown = table.keys() - known
     if not unknown and (table.keys() == {"path"} or table.keys() - _ALSO_COLUMNS - {"path"}):
         return True

@@ -45,7 +45,7 @@ class EvaluationConfig(Table):
     max_prompts: Int = Field(default=256, ge=1)
     """A larger held-out set is sampled down to this many prompts, the same ones every time."""
     metric: str | None = Field(default=None, min_length=1)
-    """What makes a checkpoint the best. By default `eval/reward`, or offline `eval/loss`."""
+    """What makes a checkpoint best. By default `eval/reward`, or with no rewards `eval/loss`."""
     lower_is_better: bool | None = None
     """By default true for `eval/loss` only."""
     patience: Int | None = Field(default=None, ge=1)

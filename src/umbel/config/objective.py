@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from umbel.config.table import Float, Int, Table
+from umbel.config.table import Float, Int, Keywords, NameOrFunction, Table
 
 PRESET_KEYS = "baseline", "scale", "ratio", "surrogate", "clip_low", "clip_high", "average"
 _ROWS = {
@@ -16,12 +16,15 @@ _ROWS = {
     "sapo": ("group", "group", "token", "sapo", 0.2, 0.28, "sequence"),
     "rloo": ("leave_one_out", "none", "product", "clipped", 0.2, 0.2, "sequence"),
     "listwise": ("group", "group", "token", "listwise", 0.2, 0.28, "token"),
+    "sft": ("none", "none", "token", "cross_entropy", 0.2, 0.28, "token"),
 }
 PRESETS = {name: dict(zip(PRESET_KEYS, row, strict=True)) for name, row in _ROWS.items()}
 
 _WITH_RATIO = "clipped", "cispo", "sapo"
 _SURROGATES_THAT_READ = {
-    **dict.fromkeys(("baseline", "scale", "ratio", "correction"), _WITH_RATIO),
+    **dict.fromkeys(("baseline", "scale", "ratio", "correction", "advantage"), _WITH_RATIO),
+    "loss": (*_WITH_RATIO, "cross_entropy"),
+    "beta": (*_WITH_RATIO, "listwise"),  # the KL is estimated on the policy's own kind of text
     **dict.fromkeys(("clip_low", "clip_high"), ("clipped", "cispo")),
     "ratio_cap": ("clipped",),
     **dict.fromkeys(("sapo_positive", "sapo_negative"), ("sapo",)),
@@ -29,26 +32,31 @@ _SURROGATES_THAT_READ = {
 }
 _NEEDS = {
     "weight_kl": "beta",
-    "sync_every": "beta",
+    "skip_zero_advantage": "loss",
     "sync_alpha": "sync_every",
     **dict.fromkeys(("correction_level", "correction_min", "correction_max"), "correction"),
+}
+_REPLACED_BY = {
+    **dict.fromkeys(("baseline", "scale", "population_spread"), "advantage"),
+    "surrogate": "loss",
 }
 
 
 class ObjectiveConfig(Table):
     """The loss. The defaults shown are `dapo`'s. See [Objectives](objectives.md)."""
 
-    algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "listwise"] = (
-        "dapo"
-    )
-    """A preset: values for the next seven keys, each of which overrides it."""
+    algorithm: Literal[
+        "grpo", "dr_grpo", "dapo", "gspo", "cispo", "sapo", "rloo", "listwise", "sft"
+    ] = "dapo"
+    """A preset: values for the next seven keys, each of which overrides it. `sft` is a
+    [supervised warm start](warm-start.md)."""
     baseline: Literal["group", "leave_one_out", "batch", "none"] = "group"
     """Whose mean is taken off a score to make its advantage."""
     scale: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation, plus 1e-4, the rest is divided by."""
     ratio: Literal["token", "sequence", "product"] = "token"
     """Policy over old: each token's own, or the completion's geometric mean or product of them."""
-    surrogate: Literal["clipped", "cispo", "sapo", "listwise"] = "clipped"
+    surrogate: Literal["clipped", "cispo", "sapo", "listwise", "cross_entropy"] = "clipped"
     """How ratio and advantage become a loss."""
     clip_low: Float = Field(default=0.2, ge=0, le=1)
     """How far the ratio may fall below 1."""
@@ -68,8 +76,18 @@ class ObjectiveConfig(Table):
     sapo_negative: Float = Field(default=1.05, gt=0)
     """The same where it is negative."""
 
+    advantage: NameOrFunction = None
+    """`file.py:name` of [your own advantage](objectives.md#your-own-advantage-or-loss), in place
+    of `baseline` and `scale`. In Python also the function."""
+    loss: NameOrFunction = None
+    """The same for each token's loss, in place of `surrogate`."""
+    options: Keywords = Field(default={})
+    """Further arguments for those two. Each gets the ones that it names."""
+    skip_zero_advantage: bool = False
+    """Your loss has no gradient where the advantage is 0, so such completions need no computing."""
+
     beta: Float = Field(default=0.0, ge=0)
-    """The weight of the KL to the reference. At 0 there is no reference."""
+    """The weight of the KL to the reference. At 0 there is no reference, unless `loss` asks."""
     weight_kl: bool = True
     """Multiply each token's KL by its ratio."""
     sync_every: Int | None = Field(default=None, ge=1)
@@ -106,6 +124,10 @@ class ObjectiveConfig(Table):
         return self.iterations * self.updates
 
     @property
+    def is_supervised(self) -> bool:
+        return self.algorithm == "sft"
+
+    @property
     def corrects(self) -> bool:
         return self.correction in ("truncate", "mask")
 
@@ -119,6 +141,10 @@ class ObjectiveConfig(Table):
 
     @model_validator(mode="after")
     def _coherent(self) -> Self:
+        if self.is_supervised != (self.surrogate == "cross_entropy"):
+            raise ValueError(
+                'the cross_entropy surrogate and algorithm = "sft" go together. Remove surrogate.'
+            )
         for key, surrogates in _SURROGATES_THAT_READ.items():
             if self.surrogate not in surrogates and self._is_changed(key):
                 raise ValueError(
@@ -128,6 +154,13 @@ class ObjectiveConfig(Table):
         for key, needed in _NEEDS.items():
             if self._is_changed(key) and not self._is_changed(needed):
                 raise ValueError(f"{key} has no effect without {needed}. Set that, or remove it.")
+        if self.sync_every and not (self.beta or self.loss):
+            raise ValueError("sync_every has no effect without beta. Set that, or remove it.")
+        if self.options and not (self.advantage or self.loss):
+            raise ValueError("options has no effect without advantage or loss. Remove it.")
+        for key, own in _REPLACED_BY.items():
+            if self._is_changed(key) and self._is_changed(own):
+                raise ValueError(f"{key} has no effect, as {own} takes its place. Remove one.")
         if self.surrogate == "listwise" and self._is_changed("average") and not self.beta:
             raise ValueError("with listwise, average applies only to the KL term. Remove it.")
         if self.baseline in ("batch", "none") and self.scale not in (self.baseline, "none"):

@@ -21,6 +21,8 @@ from umbel.config.training import LoraConfig, MemoryConfig, OptimizerConfig
 from umbel.errors import brief
 
 FORMAT_VERSION = 1
+# The default learning rate, by whether the run is supervised and whether it trains an adapter.
+_RATES = {(False, False): 1e-6, (False, True): 1e-5, (True, False): 2e-5, (True, True): 2e-4}
 
 
 class ModelConfig(Table):
@@ -249,7 +251,22 @@ class Config(Table):
     @property
     def offline(self) -> bool:
         """Whether the data brings its own scored completions, so that nothing is sampled."""
-        return not self.rewards and not self.environments
+        return not self.samples and not self.supervised
+
+    @property
+    def supervised(self) -> bool:
+        """Whether the data brings the answers to train on. Rewards then serve only to evaluate."""
+        return self.objective.is_supervised
+
+    @property
+    def samples(self) -> bool:
+        """Whether completions are sampled and scored, in training or in evaluation."""
+        environments = self.environments.values()
+        return bool(self.rewards) or any(each.use or not self.supervised for each in environments)
+
+    @property
+    def trains_on_samples(self) -> bool:
+        return self.samples and not self.supervised
 
     @property
     def environments(self) -> dict[str, EnvironmentConfig]:
@@ -263,12 +280,12 @@ class Config(Table):
 
     @property
     def uses_vllm(self) -> bool:
-        return self.sampling.engine.startswith("vllm") and not self.offline
+        return self.sampling.engine.startswith("vllm") and self.samples
 
     @property
     def uses_own_sampler(self) -> bool:
         """Whether completions are sampled from the trainer's own copy of the model."""
-        return not self.offline and not self.uses_vllm
+        return self.samples and not self.uses_vllm
 
     @property
     def trains_adapter(self) -> bool:
@@ -289,36 +306,56 @@ class Config(Table):
         return ({} if lora else None) if isinstance(lora, bool) else lora
 
     @model_validator(mode="after")
-    def _rate_for_lora(self) -> Self:
-        if self.trains_adapter and "learning_rate" not in self.optimizer.model_fields_set:
-            return self.resolve(optimizer=self.optimizer.model_copy(update={"learning_rate": 1e-5}))
-        return self
+    def _default_rate(self) -> Self:
+        if "learning_rate" in self.optimizer.model_fields_set:
+            return self
+        rate = _RATES[self.supervised, self.trains_adapter]
+        return self.resolve(optimizer=self.optimizer.model_copy().resolve(learning_rate=rate))
 
     @model_validator(mode="after")
     def _correction_for_vllm(self) -> Self:
         objective = self.objective
-        if self.uses_vllm and objective.correction is None and objective.surrogate != "listwise":
+        has_ratio = objective.surrogate not in ("listwise", "cross_entropy")
+        if self.uses_vllm and objective.correction is None and has_ratio:
             return self.resolve(objective=objective.model_copy(update={"correction": "truncate"}))
         return self
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
+    def _keys_of_the_mode(self) -> Self:
+        """Each key that only training on samples, on scored groups or on targets reads."""
         online_keys = {
             "sampling.replace_flat": self.sampling.replace_flat,
             "objective.correction": self.objective.corrects,
-            "scoring.combine": self.scoring.combine != "sum",
+            "scoring.combine": self.scoring.combine != "sum" and not self.samples,
+            "data.curriculum": self.data.curriculum,
         }
-        for key in (key for key, is_set in online_keys.items() if is_set and self.offline):
-            raise ValueError(f"{key}: it needs sampled groups. Add a reward, or remove the key.")
-        if not self.data.add_eos and not self.offline:
-            raise ValueError(
-                "data.add_eos: it is for completions that come with the data. Remove it."
+        for key in (key for key, on in online_keys.items() if on and not self.trains_on_samples):
+            fix = (
+                "Remove it for a warm start"
+                if self.supervised
+                else "Add a reward, or remove the key"
             )
-        if self.data.max_sequence_tokens and not self.offline:
+            raise ValueError(f"{key}: it needs sampled groups. {fix}.")
+        sources = self.data.sources("train") | self.data.sources("eval")
+        for key, table in ({"data": self.data} | sources).items():
+            if table.target and not self.supervised:
+                raise ValueError(
+                    f"{key}.target: only a warm start trains on it. Set objective.algorithm = "
+                    '"sft", or remove it.'
+                )
+        if not self.data.add_eos and not self.offline:
+            raise ValueError("data.add_eos: it is for scored completions in the data. Remove it.")
+        if self.data.max_sequence_tokens and self.trains_on_samples:
             raise ValueError(
                 "data.max_sequence_tokens: it cuts completions that come with the data. "
                 "Sampled ones end at sampling.max_tokens; remove it."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        for key in (key for key, each in self.data.sources("eval").items() if each.weight):
+            raise ValueError(f"{key}.weight: each held-out prompt counts once. Remove it.")
         if self.objective.updates > self.sampling.prompts:
             raise ValueError(
                 f"objective.updates: each of {self.objective.updates} needs a group, but a step "

@@ -13,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from umbel.errors import brief
+
 # How `config.toml` records an object that was passed in Python.
 OBJECT_PREFIX = "<python: "
 RECORDED_NONE = f"{OBJECT_PREFIX}None>"  # TOML has no null
@@ -57,9 +59,18 @@ def each_restored(value: Any) -> Any:
 
 
 Keywords = Annotated[dict[str, Any], AfterValidator(each_restored)]
+
+
+def _name_or_function(value: Any) -> Any:
+    if value is None or isinstance(value, str) or callable(value):
+        return value
+    raise ValueError(f"expected a function, found {brief(value)}. Write file.py:name.")
+
+
 Int = Annotated[int, BeforeValidator(_not_boolean)]
 Float = Annotated[float, BeforeValidator(_not_boolean)]
 Strings = Annotated[list[str], BeforeValidator(listed)]
+NameOrFunction = Annotated[Any, AfterValidator(_name_or_function)]
 
 
 class Table(BaseModel):

@@ -70,7 +70,7 @@ class OptimizerConfig(Table):
     )
     """The 8-bit ones and `lion` need the extra `bitsandbytes`."""
     learning_rate: Float = Field(default=1e-6, ge=0)
-    """The rate after warm-up. With LoRA the default is 1e-5."""
+    """The rate after warm-up. With LoRA the default is 1e-5. A warm start's are 20 times these."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`linear` and `cosine` fall over the run."""
     final_ratio: Float = Field(default=0.0, ge=0, le=1)

@@ -7,11 +7,21 @@ sampled token is tokenised again, and a template cannot rewrite earlier turns.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, repeat, takewhile
 from os.path import commonprefix
 from typing import Any, Literal
 
 from umbel.data import plain_format
-from umbel.data.calls import SAMPLE_CALL, SAMPLE_TOOL, UNREADABLE, Call, Reply, Schemas, malformed
+from umbel.data.calls import (
+    SAMPLE_CALL,
+    SAMPLE_TOOL,
+    UNREADABLE,
+    Call,
+    Reply,
+    Schemas,
+    calls_in,
+    malformed,
+)
 from umbel.data.chat_templates import MARK, ChatRenderer, exchange
 from umbel.data.conversations import as_turns, content_text, text_of
 from umbel.data.encoding import Encoder
@@ -35,12 +45,15 @@ class Chat:
         self.encoder, self._format, self._describes = encoder, tool_format, describe_tools
         self.style: PlainFormat = "python" if tool_format == "auto" else tool_format
 
-    def begin(self, prompt: Prompt, schemas: Schemas, addition: Any = None) -> "Dialogue":
-        """`addition` is the environment's text for the end of the last message."""
+    def begin(
+        self, prompt: Prompt, schemas: Schemas, addition: Any = None, has_calls: bool = False
+    ) -> "Dialogue":
+        """`addition` is the environment's text for the end of the last message. `has_calls` says
+        that calls will follow, even with no `schemas`."""
         added = "" if addition is None else _text(addition, "what `reset` returned")
         read = _appended(prompt.with_system, literal(added))
         renderer = None if self.encoder.is_raw(read) else self.encoder.renderer
-        reader = self._reader if renderer and schemas else None
+        reader = self._reader if renderer and (schemas or has_calls) else None
         listed = [_with_literal_descriptions(schema) for schema in schemas if self._describes]
         if renderer and not reader:
             read = plain_format.as_text(as_turns(read), self.style, renderer.has_tool_role)
@@ -128,22 +141,70 @@ class Dialogue:
             message = {"role": "assistant", "content": text}
         return Reply(message, text, tuple(calls))
 
-    def after_results(
-        self, ids: Sequence[int], ending: Ending, results: Messages
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._chat.encoder.literal.decode(list(ids))
+
+    def written(self, turn: dict[str, Any], before: Sequence[int]) -> list[int]:
+        """What the model would have to sample to say `turn`, with its end token. `before` is all
+        that lies between the prompt and it."""
+        encoder, read = self._chat.encoder, as_turns(self.prompt.with_system)
+        tokens, eos = encoder.literal, encoder.tokenizer.eos_token_id
+        if not self._reader:
+            (turn,) = plain_format.as_text([turn], self._chat.style, False)
+        text = text_of(turn)
+        if self._renderer:
+            is_prefilled = not before and read[-1]["role"] == "assistant"
+            tail = self._tail(_ANSWER, [])
+            text = text + tail if is_prefilled else self._rendered(turn, tail)
+            ends = [n for n in tokens.encode(tail, after="\n") if n in tokens.controls]
+            closing = "".join(tail.partition(tokens.controls[ends[0]])[:2]) if ends else ""
+            text = text.removesuffix(tail) + closing if text.endswith(tail) else text.rstrip()
+        ids = tokens.encode(text, after="\n")
+        if ids[-1] in tokens.special or (self._renderer and ends and ids[-1] in tokens.controls):
+            return ids
+        if eos is None:
+            raise InputError("model.tokenizer: it has no EOS to end answers with. Give it one.")
+        return [*ids, eos]
+
+    def after_turn(
+        self, ids: Sequence[int], turn: dict[str, Any], following: Messages
     ) -> tuple[int, ...]:
-        """What follows a turn whose calls gave `results`, up to where the model goes on."""
+        """What follows a `written` turn in a conversation, up to the next one."""
+        names = [call.name for call in calls_in(turn["tool_calls"])] if "tool_calls" in turn else []
+        results = [
+            {"name": each.get("name") or name, "content": text_of(each)}
+            for each, name in zip(
+                takewhile(lambda each: each["role"] == "tool", following),
+                chain(names, repeat(None)),
+                strict=False,
+            )
+        ]
+        said = [each | {"content": literal(text_of(each))} for each in following[len(results) :]]
+        if results:
+            return self.after_results(ids, "eos", results, said)
+        if not self._renderer:
+            return self._raw("".join(map(text_of, said)))
+        return self._after(ids, "eos", _ANSWER, said)
+
+    def after_results(
+        self, ids: Sequence[int], ending: Ending, results: Messages, then: Messages | None = None
+    ) -> tuple[int, ...]:
+        """What follows a turn whose calls gave `results`, up to where the model goes on. `then`
+        are turns that come before it does."""
+        then = then or []
         names = [literal(each.get("name") or "unknown") for each in results]
         texts = [literal(_text(each["content"], "a tool's result")) for each in results]
         if not self._renderer:
-            return self._raw("".join(f"\nResult: {text}" for text in texts) + "\n")
+            lines = [*(f"Result: {text}" for text in texts), *map(text_of, then)]
+            return self._raw("".join(f"\n{line}" for line in lines) + "\n")
         calls = [Call(name, {"text": MARK}) for name in names]
         question, turn, *answers = exchange(calls, texts)
         if self._reader:
             if len(calls) > 1 and not self._renderer.probe([question, turn], asks=False):
                 turn = exchange(calls[:1])[1]  # the template allows one call in a turn
-            return self._after(ids, ending, turn, answers)
+            return self._after(ids, ending, turn, answers + then)
         answers = plain_format.as_text(answers, self._chat.style, self._renderer.has_tool_role)
-        return self._after(ids, ending, _ANSWER, answers)
+        return self._after(ids, ending, _ANSWER, answers + then)
 
     def after_observation(self, ids: Sequence[int], ending: Ending, text: Any) -> tuple[int, ...]:
         """The same for a user's turn."""
@@ -151,6 +212,25 @@ class Dialogue:
         if not self._renderer:
             return self._raw(text)
         return self._after(ids, ending, _ANSWER, [{"role": "user", "content": text}])
+
+    def _rendered(self, turn: dict[str, Any], tail: str) -> str:
+        """What the template writes for `turn` after the header that the model is given."""
+        assert self._renderer
+        question, place = {"role": "user", "content": "."}, self.prompt.place
+        header = self._renderer.whole([question], place)
+        whole = self._renderer.whole([question, turn], place, asks=False)
+        text = text_of(turn)
+        is_kept = all(word in whole for word in text.split())
+        if whole.startswith(header) and is_kept:
+            return whole.removeprefix(header)
+        # The header opens reasoning that past turns lack, or the template cuts the reasoning out.
+        past = self._renderer.whole([question, _ANSWER], place, asks=False).partition(MARK)[0]
+        shared = commonprefix([header, past])  # noqa: RUF071
+        if "tool_calls" in turn:
+            return whole.removeprefix(shared)
+        if (opened := header.removeprefix(shared).strip()) and text.lstrip().startswith(opened):
+            text = text.lstrip().removeprefix(opened).lstrip("\n")
+        return text + tail
 
     def _raw(self, text: str) -> tuple[int, ...]:
         return tuple(self._chat.encoder.literal.encode(text, after="\n"))

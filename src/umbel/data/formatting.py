@@ -26,10 +26,12 @@ class PromptFormatter:
         last_turn: LastTurn = "auto",
         keys: tuple[str, str] = ("data.prompt", "data.system"),
         empty: str | Messages | None = None,
+        whole: bool = False,
     ) -> None:
         """`keys` are those under which the user gave `prompt` and `system`. `empty` is the prompt
-        of a row that has none, if that is allowed."""
-        self._empty = empty
+        of a row that has none, if that is allowed. With `whole`, a conversation is an example: all
+        after its last question is the answer."""
+        self._empty, self._whole = empty, whole
         self._last_turn, (self._key, system_key) = last_turn, keys
         self._text = Template(prompt, columns, self._key) if isinstance(prompt, str) else None
         self._turns = [
@@ -45,7 +47,8 @@ class PromptFormatter:
         self._sole_columns = {part.sole_column for part in parts} - {None}
         self._is_one_column = len(parts) < 2
         if not parts:
-            self._asked = [next((c for c in ("prompt", *_CONVERSATIONS) if c in columns), "prompt")]
+            usual = (*_CONVERSATIONS, "prompt") if whole else ("prompt", *_CONVERSATIONS)
+            self._asked = [next((c for c in usual if c in columns), "prompt")]
             self._sole_columns = {*self._asked}
         # Every column that the model reads, with the config key that names it.
         self.columns = dict.fromkeys(self._asked, self._key) | {
@@ -92,8 +95,12 @@ class PromptFormatter:
 
     def answer(self, row: Row) -> str | None:
         """The last turn of the row's conversation, if that is kept from the model."""
+        return text_of(turns[-1]) if (turns := self.held_back(row)) else None
+
+    def held_back(self, row: Row) -> Messages:
+        """The turns of the row's conversation that are kept from the model."""
         turns = (self._conversation(row, column) for column in self._asked)
-        return next((text_of(answer) for _, answer in turns if answer), None)
+        return next((answer for _, answer in turns if answer), [])
 
     def _is_left_to_reset(self, row: Row) -> bool:
         if self._empty is None or self._text or self._turns:
@@ -125,19 +132,24 @@ class PromptFormatter:
             return spliced[self._asked[0]]
         return self._text.fill(row, place) if self._text else row[self._asked[0]]
 
-    def _conversation(self, row: Row, column: str) -> tuple[Messages | None, Row | None]:
-        """The messages in `column`, if it holds any, and apart from them the turn that answers."""
+    def _conversation(self, row: Row, column: str) -> tuple[Messages | None, Messages]:
+        """The messages in `column`, if it holds any, and apart from them the turns that answer."""
         messages = as_messages(given := row.get(column))
-        if not messages or len(messages) < 2 or messages[-1]["role"] != "assistant":
-            return messages, None
+        roles = [turn["role"] for turn in messages or ()]
+        if messages and self._whole and "assistant" in roles[1:]:
+            end = len(roles) - roles[::-1].index("assistant")
+            start = max((n + 1 for n in range(end) if roles[n] == "user"), default=end - 1)
+            return messages[:start], messages[start:end]
+        if not messages or len(messages) < 2 or roles[-1] != "assistant":
+            return messages, []
         is_answer = self._last_turn == "answer"
         if self._last_turn == "auto" and column in self._sole_columns:
             as_in_trl = "prompt" in column.lower() and isinstance(given, list) and given == messages
             is_answer = not as_in_trl and not is_left_open(messages[-1])
-        return (messages[:-1], messages[-1]) if is_answer else (messages, None)
+        return (messages[:-1], messages[-1:]) if is_answer else (messages, [])
 
     def _warnings(self, row: Row, prompt: str | Messages) -> Iterator[str]:
-        for column in self._asked if self._last_turn == "auto" else ():
+        for column in self._asked if self._last_turn == "auto" and not self._whole else ():
             messages, answer = self._conversation(row, column)
             if answer:
                 yield (

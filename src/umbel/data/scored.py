@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -52,33 +52,58 @@ def checked_groups(rows: Rows, for_training: bool, note: Callable[[str], None]) 
     return SelectedRows(rows, np.array(kept))
 
 
-class GroupReader:
-    """Tokenises a row's completions, each apart from the prompt."""
+class Cutter:
+    """The length limits of completions that come with the data."""
 
-    def __init__(self, tokenizer: Any, limit: LengthLimit, config: DataConfig) -> None:
-        cut_at_tokens, self._add_eos = config.max_sequence_tokens, config.add_eos
-        self._tokenizer, self._limit, self._cut_at = tokenizer, limit, cut_at_tokens
-        if tokenizer.eos_token_id is None and config.add_eos:
-            raise InputError("model.tokenizer: it has no EOS to end completions with. Give it one.")
-        if cut_at_tokens and cut_at_tokens > (limit.context_tokens or math.inf):
+    def __init__(self, limit: LengthLimit, config: DataConfig) -> None:
+        self._limit, self._cut_at = limit, config.max_sequence_tokens
+        if self._cut_at and self._cut_at > (limit.context_tokens or math.inf):
             raise InputError(
                 f"data.max_sequence_tokens: the model takes only {limit.context_tokens}. Lower it."
             )
 
-    def check(self, prompt: Prompt) -> None:
+    def room(self, prompt: Prompt) -> int | None:
+        """How many of a completion's tokens are kept, if not all."""
         self._limit.check(prompt)
         if self._cut_at and len(prompt.ids) >= self._cut_at:
             raise InputError(
                 f"{prompt.place}: the prompt alone has {len(prompt.ids)} tokens, which fills "
                 "data.max_sequence_tokens. Raise that, or skip it with data.max_prompt_tokens."
             )
-        longest = len(prompt.ids) + max(len(each.ids) for each in self.group(prompt).completions)
+        return self._cut_at and self._cut_at - len(prompt.ids)
+
+    def check(self, group: ScoredGroup) -> None:
+        prompt = group.prompt
+        longest = len(prompt.ids) + max(len(each.ids) for each in group.completions)
         if (context := self._limit.context_tokens) and longest > context:
             raise InputError(
                 f"{prompt.place}: a completion and its prompt have {longest} tokens, but the model "
                 f"takes {context}. Shorten it, or cut such ones: data.max_sequence_tokens = "
                 f"{context}."
             )
+
+
+class Reader(Protocol):
+    """Makes a group from a prompt whose row brings the completions."""
+
+    def check(self, prompt: Prompt) -> None: ...
+
+    def group(self, prompt: Prompt) -> ScoredGroup: ...
+
+    def count_cut(self, group: ScoredGroup) -> int: ...
+
+
+class GroupReader:
+    """Tokenises a row's scored completions, each apart from the prompt."""
+
+    def __init__(self, tokenizer: Any, limit: LengthLimit, config: DataConfig) -> None:
+        self._tokenizer, self._add_eos = tokenizer, config.add_eos
+        if tokenizer.eos_token_id is None and config.add_eos:
+            raise InputError("model.tokenizer: it has no EOS to end completions with. Give it one.")
+        self._cutter = Cutter(limit, config)
+
+    def check(self, prompt: Prompt) -> None:
+        self._cutter.check(self.group(prompt))
 
     def group(self, prompt: Prompt) -> ScoredGroup:
         entries = _entries(prompt.row, prompt.place)
@@ -96,7 +121,7 @@ class GroupReader:
         whole = self._ids(entry)
         if not whole:
             raise InputError(f"{prompt.place}: a completion has no text and no EOS. Remove it.")
-        ids = tuple(whole[: self._cut_at - len(prompt.ids)] if self._cut_at else whole)
+        ids = tuple(whole[: self._cutter.room(prompt)])
         truncated = entry.truncated or len(ids) < len(whole)
         ending: Any = "length" if truncated else "eos"
         return Completion(ids, entry.text, ending, (True,) * len(ids), (), None)

@@ -12,6 +12,8 @@ from umbel.data.conversations import as_messages
 from umbel.data.formatting import PromptFormatter, empty_prompt, named_columns
 from umbel.data.rows import Rows
 from umbel.data.split_names import is_for_training
+from umbel.data.targets import TargetFormatter
+from umbel.data.templates import placeholders
 from umbel.data.transforming import Transform
 from umbel.data.views import RenamedRows, RowsView
 from umbel.errors import InputError, suggestion
@@ -32,12 +34,14 @@ class Source:
         tokenizer: Callable[[], Any],
         note: Callable[[str], None],
         environment: EnvironmentConfig | None = None,
+        supervised: bool = False,
     ) -> None:
-        self.environment = config.environment or environment
+        self.environment, self._supervised = config.environment or environment, supervised
         self.config, self.key, self.reward_columns = config, key, reward_columns
         self.trains, self._data, self._note = is_for_training(key), data, note
         self.wanted = {
             *named_columns(self._value("prompt"), self._value("system")),
+            *placeholders(self._value("target") or ""),
             *reward_columns,
         }
         self._transform = None
@@ -50,7 +54,19 @@ class Source:
         keys = self._key("prompt"), self._key("system")
         templates = self._value("prompt"), self._value("system")
         empty = empty_prompt(self._data, self.environment)
-        return PromptFormatter(*templates, self._columns, self._data.last_turn, keys, empty)
+        whole = self._supervised and not self._value("target")
+        return PromptFormatter(*templates, self._columns, self._data.last_turn, keys, empty, whole)
+
+    def target_formatter(self, has_rewards: bool) -> TargetFormatter:
+        given = self._value("target"), self._key("target"), self._columns, self.formatter
+        return TargetFormatter(*given, is_optional=has_rewards and not self.trains)
+
+    @property
+    def tools_column(self) -> str | None:
+        """The column that says which tools a row's prompt describes."""
+        if self.environment:
+            return self.environment.tools_column
+        return "tools" if self._supervised and "tools" not in self._data.ignore_columns else None
 
     def prepare(self, rows: Rows) -> Rows | None:
         """`None` if the transform leaves none. A stream's rows come here some at a time."""

@@ -30,6 +30,7 @@ def load_splits(
     held_out_only: bool = False,
     most_held_out: int = 1,
     environment: EnvironmentConfig | None = None,
+    supervised: bool = False,
 ) -> dict[str, Rows]:
     """`train`, and `eval` if there is one. A held-out stream gives its first `most_held_out`."""
     note = cache(note)  # a stream meets the same things in every block and epoch
@@ -43,7 +44,9 @@ def load_splits(
         listed = named_paths([*configs["train"].values(), *configs["eval"].values()])
         parts, loader = [], SourceLoader(note, tokenizer, held_out_paths, listed)
         for key, each in configs[name].items():
-            source = Source(each, key, config, reward_columns, tokenizer, note, environment)
+            source = Source(
+                each, key, config, reward_columns, tokenizer, note, environment, supervised
+            )
             if rows := loader.open(each, key, source.wanted):
                 parts.append((source, rows))
         return parts

@@ -61,8 +61,7 @@ class PromptValidator:
         self._check_media(prompt, source)
 
     def _check_media(self, prompt: Prompt, source: Source) -> None:
-        tools_column = source.environment.tools_column if source.environment else None
-        self._media.check(prompt, source.formatter.columns, tools_column)
+        self._media.check(prompt, source.formatter.columns, source.tools_column)
 
     def _warnings(self, prompt: Prompt, source: Source) -> Iterator[str]:
         row = {name: v for name, v in prompt.row.items() if name not in self._media.ignored}

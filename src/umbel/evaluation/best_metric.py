@@ -14,7 +14,7 @@ class BestMetricTracker:
 
     def __init__(self, config: Config, earlier: Iterable[Line] = ()) -> None:
         settings = config.evaluation
-        self.metric = settings.metric or ("eval/loss" if config.offline else "eval/reward")
+        self.metric = settings.metric or ("eval/reward" if config.samples else "eval/loss")
         lower = settings.lower_is_better
         self._sign = -1 if (self.metric == "eval/loss" if lower is None else lower) else 1
         self._patience = settings.patience

@@ -1,4 +1,4 @@
-"""Measure the model on held-out prompts: by sampling, or offline by ranking completions."""
+"""Measure the model on held-out prompts: by sampling, by ranking completions, or by its loss."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ import torch
 
 from umbel.config import Config
 from umbel.config.objective import ObjectiveConfig
-from umbel.data.scored import GroupReader
-from umbel.evaluation.heldout import Measures
+from umbel.data.scored import Reader
+from umbel.evaluation.heldout import Evaluator, Measures
 from umbel.groups import Prompt, RolloutBatch, ScoredGroup
 from umbel.objective.advantages import has_zero_variance, scored
 from umbel.objective.listwise import likelihood, listwise_loss
@@ -64,7 +64,7 @@ class OfflineEvaluator:
     """Does the model find the better completion likelier? The loss is the listwise one under any
     preset, since the value of the others says nothing offline."""
 
-    def __init__(self, reader: GroupReader, gradient: Gradient, objective: ObjectiveConfig) -> None:
+    def __init__(self, reader: Reader, gradient: Gradient, objective: ObjectiveConfig) -> None:
         self._reader, self._gradient, self._objective = reader, gradient, objective
 
     def evaluate(
@@ -90,6 +90,29 @@ class OfflineEvaluator:
             by_length = [[1 - pair for pair in each] for each in by_length]
         measures = {"loss": losses, "ranking_accuracy": by_model, "length_accuracy": by_length}
         return RolloutBatch(groups, {}), measures
+
+
+class TargetEvaluator:
+    """A warm start's loss on the held-out rows that have a target, after what `sampled` finds."""
+
+    def __init__(self, reader: Reader, gradient: Gradient, sampled: Evaluator | None) -> None:
+        self._reader, self._gradient, self._sampled = reader, gradient, sampled
+
+    def evaluate(
+        self, prompts: Sequence[Prompt], state: TrainerState
+    ) -> tuple[RolloutBatch, Measures]:
+        groups = {n: self._reader.group(each) for n, each in enumerate(prompts) if each.target}
+        batch, measures = RolloutBatch(tuple(groups.values()), {}), Measures()
+        if self._sampled:
+            batch, measures = self._sampled.evaluate(prompts, state)
+        if not groups:
+            return batch, measures
+        logprobs = self._gradient.logprobs([*groups.values()], [(n, 0) for n in range(len(groups))])
+        losses: list[list[float]] = [[] for _ in prompts]
+        for place, (number, group) in enumerate(groups.items()):
+            trained = torch.tensor(group.completions[0].trained_mask)
+            losses[number] = [-logprobs[place, 0][trained].mean().item()]
+        return batch, measures | {"loss": losses}
 
 
 def agreements(values: Sequence[float], scores: Sequence[float]) -> list[float]:

@@ -29,6 +29,8 @@ def fingerprints(config: Config, scorer: Scorer, held_out: Sequence[Prompt]) -> 
     if config.offline:
         loss = config.objective.model_dump(include=_OFFLINE_LOSS_KEYS)
         settings = [loss, sampling.temperature, data.max_sequence_tokens, data.add_eos]
+    elif not config.samples:
+        settings = ["sft", data.max_sequence_tokens, [prompt.target for prompt in held_out]]
     return {
         "rewards": _checksum(_rewards(config, scorer)),
         "sampling": _checksum(settings),
@@ -61,6 +63,8 @@ def training_fingerprints(config: Config, rows: Any, tokenizer: Any) -> dict[str
         for source in data.sources("train").values()
     ]
     prompts = [rows, sorted({str(each) for each in templates}), data.last_turn]
+    if config.supervised:
+        prompts.append([each.target or data.target for each in data.sources("train").values()])
     return {"data": _checksum(prompts), "template": _checksum(tokenizer.chat_template)}
 
 

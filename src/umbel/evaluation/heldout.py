@@ -29,7 +29,7 @@ class HeldOut:
         config: Config,
         warn: Callable[[str], None],
     ) -> None:
-        self._prompts, self._evaluator, self._warn = prompts, evaluator, warn
+        self._prompts, self.evaluator, self._warn = prompts, evaluator, warn
         self._every = config.evaluation.every or 0
         # For each way of scoring that the run has had, its first evaluation's step and measures.
         self._baselines: dict[str, dict[str, Any]] = {}
@@ -52,7 +52,7 @@ class HeldOut:
     def evaluate(self, state: TrainerState) -> tuple[RolloutBatch, dict[str, float | None]]:
         """The groups, and what was measured on them."""
         start = time.perf_counter()
-        evaluated, measures = self._evaluator.evaluate(self._prompts, state)
+        evaluated, measures = self.evaluator.evaluate(self._prompts, state)
         estimates = {name: estimate(by_prompt) for name, by_prompt in measures.items()}
         paired = _paired(measures)
         if first := self._baselines.get(self._key):

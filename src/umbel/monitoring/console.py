@@ -32,7 +32,7 @@ class ConsoleLogger(ConsolePrinter, Listener):
 
     def configure(self, config: Config) -> None:
         self._logging, self._evaluate_every = config.logging, config.evaluation.every
-        self._offline = config.offline
+        self._offline = not config.trains_on_samples
 
     def restore(self, line: Line) -> None:
         if is_evaluation(line):
@@ -84,8 +84,9 @@ class ConsoleLogger(ConsolePrinter, Listener):
         line = (
             "step {step:>{digits}}/{steps}  {headline}"
             + ("" if self._offline else " +/- {reward_std:.2f}")
-            + "  grad {grad_norm:.3g}  zero-var {flat_groups:.0%}  length {length:.0f}"
-            + "  cut {truncated:.0%}"
+            + "  grad {grad_norm:.3g}"
+            + ("  zero-var {flat_groups:.0%}" if "flat_groups" in record.metrics else "")
+            + "  length {length:.0f}  cut {truncated:.0%}"
             + ("  turns {turns:.1f}" if "turns" in record.metrics else "")
             + ("  calls {tool_calls:.1f}" if record.metrics.get("tool_calls") else "")
             + ("  failed {tool_failures:.2f}" if record.metrics.get("tool_failures") else "")
@@ -107,8 +108,8 @@ class ConsoleLogger(ConsolePrinter, Listener):
     def _show_evaluation(self, line: Line) -> None:
         (name, headline), *others = measures(line).items()
         self.say(f"held out at step {line['step']}: {name} {headline}", "bold")
-        width = max(len(name) for name, _ in others)
-        self.say("\n".join(f"  {name:<{width}}  {value}" for name, value in others))
+        for name, value in others:
+            self.say(f"  {name:<{max(len(name) for name, _ in others)}}  {value}")
         if line.get("eval/change") is not None and line["step"] < self._steps:
             # After the last evaluation, the report's writer prints this instead.
             self.say("\n  ".join([held_out_verdict(line).text, *reward_changes(line)]))

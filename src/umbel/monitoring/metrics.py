@@ -22,10 +22,11 @@ def step_record(
     """Groups that dynamic sampling replaced count too, or the mean reward would be biased."""
     groups = rollouts.groups + rollouts.replaced
     metrics = {"step": step, **group_metrics(groups)}
-    metrics["flat_groups"] = zero_variance_share(rollouts.groups)
-    for name in scorer.weights:
+    if not are_examples(groups):
+        metrics["flat_groups"] = zero_variance_share(rollouts.groups)
+    for name in groups[0].rewards:
         metrics[f"flat_groups/{name}"] = zero_variance_share(groups, name)
-    if scorer.weights:
+    if groups[0].rewards:
         metrics["passed"] = pass_rate(groups, scorer)
         metrics |= {"repetition": _repetition(groups), "same_answer": _same_answer(groups)}
     return Record(
@@ -53,6 +54,15 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float | None]:
     measured = [each for each in completions if each.entropy is not None and each.sampled_ids]
     entropies = scored([each.entropy for each in measured])
     weights = [len(each.sampled_ids) for each in measured]
+    sizes = {
+        "length": fmean(lengths),
+        "truncated": truncated_share(groups),
+        "entropy": fmean(entropies, weights) if entropies else None,
+        "prompt_tokens": sum(len(group.prompt.ids) for group in groups),
+        "completion_tokens": sum(lengths),
+    }
+    if are_examples(groups):
+        return sizes
     return {
         "reward": mean_score(scores),
         "reward_std": fmean(spread(group.raw_scores) for group in groups),
@@ -65,13 +75,14 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float | None]:
         },
         "flat_groups": zero_variance_share(groups),
         "unscored": fmean(score is None for score in scores),
-        "length": fmean(lengths),
-        "truncated": truncated_share(groups),
-        "entropy": fmean(entropies, weights) if entropies else None,
-        "prompt_tokens": sum(len(group.prompt.ids) for group in groups),
-        "completion_tokens": sum(lengths),
+        **sizes,
         **episode_metrics(groups),
     }
+
+
+def are_examples(groups: Sequence[ScoredGroup]) -> bool:
+    """Whether they are a warm start's, which have no scores."""
+    return groups[0].prompt.target is not None and not groups[0].rewards
 
 
 def zero_variance_share(groups: Sequence[ScoredGroup], reward: str | None = None) -> float:

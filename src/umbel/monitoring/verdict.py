@@ -21,19 +21,21 @@ def verdict(lines: Sequence[Line], since: int = 1) -> Verdict:
     unchecked = "Nothing held out has been compared yet"
     if not evaluations:
         unchecked = "Nothing is held out to confirm that: set data.eval"
-    trend, when = History(steps).trend("reward"), _since(since - 1)
-    if not trend or steps[-1].get("entropy") is None:  # offline, the reward is the data's
+    name = "reward" if not steps or "reward" in steps[-1] else "loss"  # of a warm start
+    trend, when = History(steps).trend(name), _since(since - 1)
+    # Offline, the reward is the data's.
+    if not trend or (name == "reward" and steps[-1].get("entropy") is None):
         hint = "" if evaluations else " Set data.eval to measure it."
         return Verdict("unclear", f"There is too little{when} to tell whether it learns.{hint}")
     moved = (
         ("rose" if trend.gain > 0 else "fell") if trend.is_significant else "went, within noise,"
     )
     span = f"from {format_score(trend.before)} to {format_score(trend.after)}{when}"
-    return Verdict("unclear", f"The training reward {moved} {span}. {unchecked}.")
+    return Verdict("unclear", f"The training {name} {moved} {span}. {unchecked}.")
 
 
 def held_out_verdict(evaluation: Line) -> Verdict:
-    name = "loss" if "eval/loss" in evaluation else "reward"
+    name = "loss" if "eval/loss" in evaluation and "eval/pass@1" not in evaluation else "reward"
     when = _since(evaluation.get("eval/change_since", 0))
     direction, text = _movement(evaluation, name, "change", when)
     outcome = "better" if (direction > 0) == (name == "reward") else "worse"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from statistics import fmean, stdev
 
 Scores = Sequence[float | None]
@@ -29,41 +30,42 @@ def spread(scores: Scores) -> float:
     return 0.0 if has_zero_variance(scores) else stdev(scored(scores))
 
 
+def relative(
+    scores: Scores, batch_scores: Scores, baseline: str, scale: str, population_spread: bool
+) -> list[float]:
+    """The built-in advantage: (score - baseline) / (spread + 1e-4), as in TRL."""
+    own = _moments(tuple(scores))
+    batch = _moments(tuple(batch_scores)) if "batch" in (baseline, scale) else own
+    count, mean, width = batch if baseline == "batch" else own
+    if baseline == "none":
+        centred = [score or 0.0 for score in scores]
+    elif not width:
+        centred = [0.0] * len(scores)
+    else:
+        # A score less the others' mean is its distance from the mean of all, times n / (n - 1).
+        factor = count / (count - 1) if baseline == "leave_one_out" else 1
+        centred = [0.0 if score is None else (score - mean) * factor for score in scores]
+    if scale == "none":
+        return centred
+    count, _, width = batch if scale == "batch" else own
+    width *= math.sqrt((count - 1) / count) if population_spread and count else 1
+    return [value / (width + 1e-4) for value in centred]
+
+
 def advantages(
     groups: Sequence[Scores], baseline: str, scale: str, population: bool = False
 ) -> list[list[float]]:
-    """(score - baseline) / (spread + 1e-4), as in TRL. A completion with no score gets 0."""
+    """The built-in advantage of a whole step. A completion with no score gets 0."""
     everything = [score for group in groups for score in group]
-    if baseline == "batch":
-        rest = iter(_centred(everything, "group"))
-        centred = [[next(rest) for _ in group] for group in groups]
-    else:
-        centred = [_centred(group, baseline) for group in groups]
-    if scale == "none":
-        return centred
-
-    def width_of(scores: Scores) -> float:
-        count = max(1, len(scored(scores)))
-        return spread(scores) * (math.sqrt((count - 1) / count) if population else 1)
-
-    spreads = [width_of(everything)] * len(groups) if scale == "batch" else map(width_of, groups)
-    return [
-        [value / (width + 1e-4) for value in group]
-        for group, width in zip(centred, spreads, strict=True)
-    ]
+    return [relative(group, everything, baseline, scale, population) for group in groups]
 
 
 def group_advantages(scores: Scores) -> list[float]:
     return advantages([scores], "group", "group")[0]
 
 
-def _centred(scores: Scores, baseline: str) -> list[float]:
-    if baseline == "none":
-        return [score or 0.0 for score in scores]
-    if has_zero_variance(scores):
-        return [0.0] * len(scores)
+@lru_cache(4)  # each group asks for the batch's
+def _moments(scores: tuple[float | None, ...]) -> tuple[int, float, float]:
+    """The count, the mean and the spread."""
     values = scored(scores)
-    mean = fmean(values)
-    # A score less the others' mean is its distance from the mean of all, times n / (n - 1).
-    factor = len(values) / (len(values) - 1) if baseline == "leave_one_out" else 1
-    return [0.0 if score is None else (score - mean) * factor for score in scores]
+    return len(values), fmean(values or [0]), spread(scores)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from umbel.config.objective import ObjectiveConfig
 from umbel.groups import ScoredGroup
-from umbel.objective.advantages import advantages
+from umbel.objective.advantage_function import Advantage
 
 Place = tuple[int, int]  # a group's number, and a completion's index in it
 
@@ -18,14 +18,20 @@ class Batch:
     tokens: int  # trained tokens in the step, those of skipped completions included
     # Per update of a pass, the completions that have a gradient. The rest need no computing.
     parts: list[list[Place]]
+    step: int = 1
 
 
 def make_batch(
-    groups: Sequence[ScoredGroup], objective: ObjectiveConfig, max_tokens: int, skips: bool = True
+    groups: Sequence[ScoredGroup],
+    objective: ObjectiveConfig,
+    max_tokens: int,
+    skips: bool = True,
+    advantage: Advantage | None = None,
+    step: int = 1,
 ) -> Batch:
     """`skips` leaves completions that have no gradient out of the parts."""
-    scores = [group.scores for group in groups]
-    values = advantages(scores, objective.baseline, objective.scale, objective.population_spread)
+    values = (advantage or Advantage(objective))(groups, step)
+    skips = skips and (objective.loss is None or objective.skip_zero_advantage)
     lengths = {
         (number, index): sum(completion.trained_mask)
         for number, group in enumerate(groups)
@@ -53,4 +59,4 @@ def make_batch(
     for place in lengths:
         if moves(*place):
             parts[place[0] * objective.updates // len(groups)].append(place)
-    return Batch(tuple(groups), values, weights, max(tokens, 1), parts)
+    return Batch(tuple(groups), values, weights, max(tokens, 1), parts, step)

@@ -1,12 +1,26 @@
 """The loss of each token, for every online preset, and the KL term."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from umbel.config.objective import ObjectiveConfig
+from umbel.objective import surrogates
+from umbel.objective.functions import Function
 
+# What a loss may ask for: the config's keys, and tensors with a value for each token.
+SETTINGS = "clip_low", "clip_high", "ratio_cap", "sapo_positive", "sapo_negative"
+PER_TOKEN = (
+    *("policy_logprobs", "old_logprobs", "advantages", "ratio"),
+    *("reference_logprobs", "sampler_logprobs", "entropy", "trained_mask"),
+)
+_SURROGATES = {
+    name: Function(getattr(surrogates, name), "objective.surrogate", PER_TOKEN + SETTINGS, {})
+    for name in ("clipped", "cispo", "sapo", "cross_entropy")
+}
 _LARGEST_LOG_RATIO = 30.0  # a product over a long completion would overflow
 
 
@@ -22,6 +36,7 @@ class LossInputs:
     owners: Tensor  # which completion a token belongs to, counting from 0
     reference_logprobs: Tensor | None = None
     sampler_logprobs: Tensor | None = None
+    entropy: Tensor | None = None
 
     def gap(self, first: Tensor, second: Tensor) -> Tensor:
         """Masked here, before any `exp`: an overflow would survive being multiplied by zero."""
@@ -32,11 +47,16 @@ class LossInputs:
         return torch.zeros_like(values).index_add(0, self.owners, values)[self.owners]
 
 
-def policy_loss(tokens: LossInputs, objective: ObjectiveConfig) -> tuple[Tensor, dict[str, Tensor]]:
-    """These tokens' share of the update's loss, and sums over them of what is logged."""
-    token_loss, logged = torch.zeros_like(tokens.policy_logprobs), {}
-    if objective.surrogate != "listwise":
-        token_loss, logged["clipped"] = _surrogate(tokens, _ratio(tokens, objective), objective)
+Logged = dict[str, Tensor]  # by name, each [tokens]
+TokenLoss = Callable[[LossInputs], tuple[Tensor, Logged]]
+
+
+def policy_loss(
+    tokens: LossInputs, objective: ObjectiveConfig, own: TokenLoss | None = None
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """These tokens' share of the update's loss, and sums over them of what is logged. `own` takes
+    the place of the objective's surrogate."""
+    token_loss, logged = own(tokens) if own else _surrogate(tokens, objective)
     if tokens.sampler_logprobs is not None:
         gap = tokens.gap(tokens.old_logprobs, tokens.sampler_logprobs)
         logged |= {"sampler_gap": gap.abs(), "sampled": tokens.trained_mask}
@@ -47,13 +67,15 @@ def policy_loss(tokens: LossInputs, objective: ObjectiveConfig) -> tuple[Tensor,
         logged["kl"] = _kl(tokens, tokens.reference_logprobs, objective.weight_kl)
         # Through a product of ratios, every token's term has the gradient of the whole completion.
         is_summed = objective.ratio == "product" and objective.surrogate in ("clipped", "sapo")
+        is_summed = is_summed and not own
         count = tokens.completion_sums(tokens.trained_mask.float()) if is_summed else 1
-        token_loss = token_loss + objective.beta * logged["kl"] * count
+        if objective.beta:  # or the reference is there for a user's loss
+            token_loss = token_loss + objective.beta * logged["kl"] * count
     sums = {name: (values.detach() * tokens.trained_mask).sum() for name, values in logged.items()}
     return (token_loss * tokens.weights * tokens.trained_mask).sum(), sums
 
 
-def _ratio(tokens: LossInputs, objective: ObjectiveConfig) -> Tensor:
+def ratio_of(tokens: LossInputs, objective: ObjectiveConfig) -> Tensor:
     log_ratio = tokens.gap(tokens.policy_logprobs, tokens.old_logprobs)
     if objective.ratio != "token":
         log_ratio = tokens.completion_sums(log_ratio)
@@ -62,22 +84,20 @@ def _ratio(tokens: LossInputs, objective: ObjectiveConfig) -> Tensor:
     return log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
 
 
-def _surrogate(
-    tokens: LossInputs, ratio: Tensor, objective: ObjectiveConfig
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether a bound changed it."""
-    advantages = tokens.advantages
-    if objective.surrogate == "sapo":  # Gao et al. 2025
-        temperature = torch.where(advantages > 0, objective.sapo_positive, objective.sapo_negative)
-        gate = torch.sigmoid(temperature * (ratio - 1)) * 4 / temperature
-        return -gate * advantages, torch.zeros_like(tokens.trained_mask)
-    clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
-    if objective.surrogate == "cispo":  # MiniMax 2025: a clipped token keeps its gradient
-        logprobs = tokens.policy_logprobs.masked_fill(~tokens.trained_mask, 0)
-        return -clipped.detach() * advantages * logprobs, (clipped != ratio) & (advantages != 0)
-    capped = ratio.clamp(max=objective.ratio_cap) if objective.ratio_cap else ratio
-    gain = torch.minimum(capped * advantages, clipped * advantages)
-    return -gain, gain != ratio * advantages
+def _surrogate(tokens: LossInputs, objective: ObjectiveConfig) -> tuple[Tensor, Logged]:
+    """The built-in ones treat each token by itself, so they get all completions in one call."""
+    if objective.surrogate == "listwise":
+        return torch.zeros_like(tokens.policy_logprobs), {}
+
+    def value_of(name: str) -> Any:
+        if name in SETTINGS:
+            return getattr(objective, name)
+        if name == "ratio":
+            return ratio_of(tokens, objective)
+        return getattr(tokens, name).masked_fill(~tokens.trained_mask, 0)
+
+    found = _SURROGATES[objective.surrogate](value_of)
+    return found if isinstance(found, tuple) else (found, {})
 
 
 def _correction(

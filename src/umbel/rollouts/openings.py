@@ -18,6 +18,7 @@ class Openings:
         """`context` is how many tokens the model takes in all, if it says."""
         self.environments, self._context = environments, context
         self._tried: set[str] = set()
+        self._plain_chat = Chat(encoder)
         self._chats = {
             key: Chat(encoder, each.config.tool_format, each.config.describe_tools)
             for key, each in environments.by_key.items()
@@ -36,6 +37,9 @@ class Openings:
                 dialogue.after_observation(turn, "stop", ".")
             self._tried.add(environment.key)
         return replace(dialogue.prompt, environment=environment.key)
+
+    def chat_for(self, prompt: Prompt) -> Chat:
+        return self._chats.get(prompt.environment or "", self._plain_chat)
 
     def setup(self, prompt: Prompt) -> Setup | None:
         environment = self.environments.by_key.get(prompt.environment or "")

@@ -6,7 +6,7 @@ from typing import Any
 
 from umbel.config import Config
 from umbel.data.prompts import Prompts
-from umbel.data.scored import GroupReader
+from umbel.data.scored import Reader
 from umbel.groups import RolloutBatch, ScoredGroup
 from umbel.objective.advantages import has_zero_variance
 from umbel.rewards.arguments import TrainerState
@@ -80,9 +80,9 @@ class OnlineSource(RolloutSource):
 
 
 class OfflineSource(RolloutSource):
-    """Reads groups that were scored before."""
+    """Reads groups that come with the data: scored ones, or a warm start's examples."""
 
-    def __init__(self, prompts: Prompts, reader: GroupReader, config: Config) -> None:
+    def __init__(self, prompts: Prompts, reader: Reader, config: Config) -> None:
         self._prompts, self._reader, self._config = prompts, reader, config
 
     def rollout(self, state: TrainerState) -> RolloutBatch:

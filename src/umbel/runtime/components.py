@@ -8,7 +8,7 @@ from umbel.config import Config
 from umbel.distributed.replicas import Replicas
 from umbel.distributed.world import World
 from umbel.errors import InputError
-from umbel.evaluation.evaluators import OfflineEvaluator, OnlineEvaluator
+from umbel.evaluation.evaluators import OfflineEvaluator, OnlineEvaluator, TargetEvaluator
 from umbel.evaluation.forgetting import TextLoss
 from umbel.evaluation.heldout import Evaluator, HeldOut
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
@@ -51,7 +51,9 @@ class Components:
             stack.enter_context(memory_kept())
         updates = inputs.steps * config.objective.updates_per_step
         self.optimizer = Optimizer(weights, config.optimizer, updates)
-        self.updater = Updater(weights, self.optimizer, config.objective, config.memory)
+        self.updater = Updater(
+            weights, self.optimizer, config.objective, config.memory, inputs.own_loss
+        )
         engine: SharedEngine = DistributedEngine(model.engine, weights)
         if config.uses_vllm:
             engine = VllmEngine(
@@ -60,9 +62,9 @@ class Components:
             stack.enter_context(closing(engine)).start()
         rollout = inputs.rollout(engine, weights)
         self.source: RolloutSource = (
-            OfflineSource(inputs.prompts, inputs.reader, config)
-            if config.offline
-            else OnlineSource(inputs.prompts, rollout, inputs.scorer, config)
+            OnlineSource(inputs.prompts, rollout, inputs.scorer, config)
+            if config.trains_on_samples
+            else OfflineSource(inputs.prompts, inputs.reader, config)
         )
         self.held_out = held_out_for(config, inputs, rollout, weights) if inputs.held_out else None
         self.text_loss = TextLoss(weights.policy, inputs.text, config.diagnosis.text_every)
@@ -85,11 +87,16 @@ class Components:
 
 def held_out_for(config: Config, inputs: Inputs, rollout: Rollout, weights: Replicas) -> HeldOut:
     evaluator: Evaluator = OnlineEvaluator(rollout, inputs.scorer, config)
-    if config.offline:
+    if not config.trains_on_samples:
         # A planner of its own, so that evaluating never changes how training is cut up.
         planner = MicroBatchPlanner(config.memory, weights)
         gradient = Gradient(weights, None, config.objective, planner)
-        evaluator = OfflineEvaluator(inputs.reader, gradient, config.objective)
+        if config.supervised:
+            evaluator = TargetEvaluator(
+                inputs.reader, gradient, evaluator if config.samples else None
+            )
+        else:
+            evaluator = OfflineEvaluator(inputs.reader, gradient, config.objective)
     return HeldOut(inputs.held_out, evaluator, config, weights.world.warn)
 
 
@@ -111,7 +118,8 @@ def _load(
         world.together(lambda: require_fit(config, inputs.adapter, world, device))
     options: dict[str, Any] = {"decodes": config.uses_own_sampler}
     if not _uses_fsdp(config, world):
-        options["reuse_bytes"] = activation_cache_bytes(config.memory, world.local_size)
+        reuse_bytes = activation_cache_bytes(config.memory, world.local_size)
+        options["reuse_bytes"] = 0 if config.supervised else reuse_bytes
     elif isinstance(config.model.path, str) and not config.uses_own_sampler:
         options["device"] = device  # only shards go there, so the model loads on the CPU
         dtype = dtype_name(choose_dtype(config.dtype, device))

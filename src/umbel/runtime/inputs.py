@@ -11,12 +11,14 @@ from typing import Any
 from umbel.config import Config
 from umbel.data import scored
 from umbel.data.encoding import Encoder
+from umbel.data.examples import ExampleReader
 from umbel.data.formatting import ROWS_CHECKED
 from umbel.data.media import MediaCheck
 from umbel.data.prompts import LengthLimit, Prompts
 from umbel.data.rows import NumberedRows, Rows
 from umbel.data.source import Source
 from umbel.data.splits import load_splits
+from umbel.data.targets import tools_in
 from umbel.data.validation import PromptValidator
 from umbel.distributed.replicas import Replicas
 from umbel.environments.checks import check_environments, with_blank_rows
@@ -26,6 +28,7 @@ from umbel.evaluation.forgetting import text_pieces
 from umbel.evaluation.overlap import Overlap
 from umbel.groups import Prompt
 from umbel.model.loading import context_tokens, load_architecture, require_same_vocabulary
+from umbel.objective.checks import checked_functions
 from umbel.rewards.scoring import Scorer
 from umbel.rollouts.choosing import make_rollout
 from umbel.rollouts.openings import Openings
@@ -54,7 +57,7 @@ class Inputs:
             episodes = self.environments.for_scoring
             scorer = Scorer(config.rewards, config.scoring, warn, lambda: self.tokenizer, episodes)
             self.scorer = stack.enter_context(closing(scorer))
-            if not scorer.rewards and not config.offline:
+            if not scorer.rewards and config.samples:
                 raise InputError(
                     "rewards: there is none, and no environment gives one. Add a reward, or use a "
                     "class that has `step` or `get_reward`."
@@ -75,11 +78,18 @@ class Inputs:
             held_out_only,
             most,
             config.environment,
+            config.supervised,
         )
         self.rows = {name: self._checked(name, rows) for name, rows in splits.items()}
         sources = dict.fromkeys(source for rows in splits.values() for source in rows.sources)
         for source in sources:
             source.formatter.check(source.rows, warn)
+        self._targets = {
+            source: source.target_formatter(config.samples)
+            for source in (sources if config.supervised else ())
+        }
+        for source, targets in self._targets.items():
+            targets.check(source.rows)
         for rows in self.rows.values():
             self.scorer.check(rows)
         check_environments(self.environments, list(sources), config, warn)
@@ -89,7 +99,7 @@ class Inputs:
         require_same_vocabulary(architecture, self.tokenizer)
         self.adapter = adapter_for(config, warn)
         self._context = context_tokens(architecture)
-        max_tokens = 0 if config.offline else config.sampling.max_tokens
+        max_tokens = config.sampling.max_tokens if config.samples else 0
         self._limit = LengthLimit(self._context, max_tokens, data.max_prompt_tokens)
         self._encoder = Encoder(self.tokenizer, data.chat, data.chat_template_args, started, warn)
         self._openings = Openings(self.environments, self._encoder, self._context)
@@ -106,8 +116,12 @@ class Inputs:
         return tokenizer_for(self._config)
 
     @cached_property
-    def reader(self) -> scored.GroupReader:
-        return scored.GroupReader(self.tokenizer, self._limit, self._config.data)
+    def reader(self) -> scored.Reader:
+        """Of the completions that come with the data."""
+        data, limit = self._config.data, replace(self._limit, max_tokens=0)
+        if self._config.supervised:
+            return ExampleReader(self._openings.chat_for, limit, data, cache(self._warn))
+        return scored.GroupReader(self.tokenizer, limit, data)
 
     def prompts_of(self, split: str, shuffle: bool) -> Prompts:
         seed = self._config.seed if shuffle else None
@@ -123,7 +137,14 @@ class Inputs:
             self._shapes.add(shape)
         self._validator.check(prompt, source)
         prompt = self._openings.prepare(prompt, self.environments.of_source(source.key))
-        (self.reader if self._config.offline else self._limit).check(prompt)
+        if targets := self._targets.get(source):
+            prompt = targets.with_target(prompt)
+            if not source.environment and (tools := tools_in(prompt, source.tools_column)):
+                prompt = self._openings.chat_for(prompt).begin(prompt, tools).prompt
+        if not self._config.trains_on_samples:
+            self.reader.check(prompt)
+        if self._config.trains_on_samples or (self._config.samples and not source.trains):
+            self._limit.check(prompt)
         return prompt
 
     def _checked(self, name: str, rows: Rows) -> Rows:
@@ -134,7 +155,7 @@ class Inputs:
             )
         if self._config.offline:
             return scored.checked_groups(rows, name == "train", self._warn)
-        if name == "train" and scored.looks_scored(rows[0]):
+        if name == "train" and self._config.trains_on_samples and scored.looks_scored(rows[0]):
             self._warn(
                 "The data's scored completions are not used, as there are rewards to score new "
                 "ones. Remove the rewards to train on them."
@@ -145,6 +166,9 @@ class Inputs:
 class TrainingInputs(Inputs):
     def __init__(self, config: Config, started: datetime, warn: Callable[[str], None]) -> None:
         _check_settings(config)
+        self.advantage, self.own_loss = checked_functions(
+            config.objective, config.trains_on_samples
+        )
         super().__init__(config, started, warn)
 
     def _read(self, started: datetime, held_out_only: bool) -> None:

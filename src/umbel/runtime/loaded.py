@@ -145,7 +145,9 @@ def loaded(
         plan = choose_plan(network.model, tokenizer, options)
         if not plan.shared_prompts:  # which is causal, and has been compared with the model
             require_causal(network.model)
-        policy = Policy(network.model, plan, config.sampling.temperature)
+        policy = Policy(
+            network.model, plan, 1 if config.supervised else config.sampling.temperature
+        )
         engine = LocalEngine(policy, tokenizer, config.sampling, config.memory, warn)
         yield LoadedModel(network, policy, engine, summary(plan, network.model, options))
 

@@ -211,12 +211,15 @@ class Session:
         rows = self.inputs.rows["train"]
         source = "a stream" if rows.is_stream else counted(len(rows), "row")
         step = f"{counted(sampling.prompts, 'prompt')} x {sampling.group_size} completions"
+        if not self.config.trains_on_samples:
+            step = counted(
+                sampling.prompts, "example" if self.config.supervised else "scored group"
+            )
         how = f"{size} processes, {'FSDP2' if weights.sharded else 'data parallel'}\n" * (size > 1)
         how += f"sampling is by {sampling.engine}\n" * self.config.uses_vllm
         self._console.say(
             f"{self.components.model.summary}\n{how}{counted(self.inputs.steps, 'step')} of "
-            f"{counted(sampling.prompts, 'scored group') if self.config.offline else step} from "
-            f"{source}, into {self._folder.path}"
+            f"{step} from {source}, into {self._folder.path}"
         )
         if size > sampling.prompts // self.config.objective.updates:
             self._world.warn("Some processes get no group to train on. Raise sampling.prompts.")

@@ -26,9 +26,10 @@ from umbel.store.folder import (
 )
 from umbel.store.logs import lines_of_step, read_lines
 from umbel.store.prompting import read_prompting
+from umbel.store.runs_as_models import with_run_as_model
 from umbel.store.working_folder import anchored
 
-_SOURCE_KEYS = "train", "eval", "eval_share", "transform", "workers"
+_SOURCE_KEYS = "train", "eval", "eval_share", "transform", "workers", "target", "curriculum"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Target:
         kept["sampling"] = as_table(self.settings, "sampling") | sampling
         if episodes:
             kept["environment"] = self._first_environment()
-        return load_config(kept | {"data": formatted | {"train": []}}, overrides)
+        config = load_config(kept | {"data": formatted | {"train": []}}, overrides)
+        return with_run_as_model(config, lambda _text: None)
 
     def _first_environment(self) -> Any:
         first = next(iter(as_list(as_table(self.settings, "data").get("train"))), None)
@@ -84,7 +86,8 @@ class Target:
             data["train"] = []
         if not as_table(self.settings, "environment").get("use"):  # which may make the prompts
             data.setdefault("train", [])
-        return load_config(self.settings | {"data": data}, overrides, keys)
+        config = load_config(self.settings | {"data": data}, overrides, keys)
+        return with_run_as_model(config, lambda _text: None)
 
     def with_logged_held_out(self, note: Callable[[str], None]) -> "Target":
         """Held-out rows that were passed in Python are not in the config, but they are logged."""

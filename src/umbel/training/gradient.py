@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -17,6 +18,7 @@ from umbel.model.reference import Reference
 from umbel.objective.batch import Batch, Place
 from umbel.objective.listwise import likelihood, listwise_loss
 from umbel.objective.loss import LossInputs, policy_loss
+from umbel.objective.own_loss import OwnLoss
 from umbel.system.transfers import upload
 from umbel.training.micro_batching import MicroBatchPlanner
 
@@ -38,8 +40,9 @@ class Gradient:
         reference: Reference | None,
         objective: ObjectiveConfig,
         planner: MicroBatchPlanner,
+        own_loss: OwnLoss | None = None,
     ) -> None:
-        self.planner = planner
+        self.planner, self._own_loss = planner, own_loss
         self._weights, self._policy = weights, weights.policy
         self._reference, self._objective = reference, objective
 
@@ -97,17 +100,19 @@ class Gradient:
     ) -> tuple[Tensor, dict[str, Tensor]]:
         objective = self._objective
         bonus = objective.entropy_bonus * objective.updates / batch.tokens
-        found = self._policy(
-            micro_batch, self.planner.checkpointing(micro_batch), with_entropy=bool(bonus)
-        )
-        policy_logprobs = found[0] if bonus else found  # [tokens]
+        own = self._own_loss
+        with_entropy = bool(bonus or (own and own.asks_for("entropy")))
+        found = self._policy(micro_batch, self.planner.checkpointing(micro_batch), with_entropy)
+        policy_logprobs, entropy = found if with_entropy else (found, None)  # each [tokens]
         here = _by_place(micro_batch, policy_logprobs)
         for place, logprobs in here.items():
             cached.old.setdefault(place, logprobs.detach())  # the weights have not moved yet
-        tokens = _tokens(batch, list(here), policy_logprobs, cached)
-        loss, logged = policy_loss(tokens, objective)
-        if bonus:
-            loss = loss - bonus * (found[1] * tokens.trained_mask).sum()
+        tokens = replace(_tokens(batch, list(here), policy_logprobs, cached), entropy=entropy)
+        loss, logged = policy_loss(
+            tokens, objective, partial(own, step=batch.step) if own else None
+        )
+        if bonus and entropy is not None:
+            loss = loss - bonus * (entropy * tokens.trained_mask).sum()
         if objective.surrogate == "listwise":
             loss = loss + self._listwise(batch, here, elsewhere)
         return loss, logged | {"loss": loss.detach()}

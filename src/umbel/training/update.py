@@ -14,6 +14,7 @@ from umbel.distributed.replicas import Replicas
 from umbel.errors import OutOfMemory, TrainingError, either
 from umbel.model.reference import Reference
 from umbel.objective.batch import Batch, Place
+from umbel.objective.own_loss import OwnLoss, needs_reference
 from umbel.system.signals import uninterrupted
 from umbel.training.gradient import CachedLogprobs, Gradient
 from umbel.training.loss_scale import LossScale
@@ -30,13 +31,14 @@ class Updater:
         optimizer: Optimizer,
         objective: ObjectiveConfig,
         memory: MemoryConfig,
+        own_loss: OwnLoss | None = None,
     ) -> None:
         self._weights, self._optimizer, self._objective = weights, optimizer, objective
         live = optimizer.named if weights.sharded else weights.trained
-        self.reference = Reference(live, in_place=weights.sharded) if objective.beta else None
-        self.gradient = Gradient(
-            weights, self.reference, objective, MicroBatchPlanner(memory, weights)
-        )
+        needed = needs_reference(objective, own_loss)
+        self.reference = Reference(live, in_place=weights.sharded) if needed else None
+        planner = MicroBatchPlanner(memory, weights)
+        self.gradient = Gradient(weights, self.reference, objective, planner, own_loss)
         self._skips_in_a_row = 0
         self._scale = LossScale(weights.dtype)
         self.failure: OutOfMemory | None = None  # that must end the run once its step is recorded
@@ -122,9 +124,10 @@ class Updater:
         tokens = batch.tokens * updates / objective.updates
         metrics = {name: totals[name] / updates for name in ("loss", "grad_norm", "learning_rate")}
         metrics |= {name: int(totals[name]) for name in ("computed_tokens", "replayed_tokens")}
-        if objective.beta:
+        metrics |= {name: totals[name] / tokens for name in totals if name.startswith("loss/")}
+        if self.reference:
             metrics["kl"] = totals["kl"] / tokens
-        if updates > 1 and objective.surrogate in ("clipped", "cispo"):
+        if updates > 1 and objective.surrogate in ("clipped", "cispo") and not objective.loss:
             metrics["clip_ratio"] = totals["clipped"] / tokens
         if totals["sampled"]:
             metrics["sampler_gap"] = totals["sampler_gap"] / totals["sampled"]

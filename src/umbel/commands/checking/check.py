@@ -14,6 +14,7 @@ from umbel.commands.checking.gold import GoldProbe, probe_gold
 from umbel.commands.checking.probing import RewardProber
 from umbel.commands.checking.problems import (
     Problem,
+    example_problems,
     hacking_problems,
     memory_problems,
     signal_problems,
@@ -25,11 +26,13 @@ from umbel.distributed.world import World
 from umbel.groups import ScoredGroup
 from umbel.model.memory import peak_bytes
 from umbel.monitoring.diagnosis.termination import Termination
+from umbel.monitoring.metrics import are_examples
 from umbel.rewards.arguments import TrainerState
 from umbel.rollouts.source import OnlineSource
 from umbel.runtime.components import Components
 from umbel.runtime.inputs import TrainingInputs
 from umbel.sampling.routing import sampling_rows
+from umbel.store.runs_as_models import with_run_as_model
 
 _FEWEST_GROUPS = 4
 
@@ -56,13 +59,15 @@ class Check:
             return "Not ready to train."
         if self.problems:
             return "It can learn, but look at what follows first."
+        if are_examples(self.groups):
+            return "Ready to train."
         tried = ", and no cheap trick beats the model" if self.tricks else ""
         return f"Ready to train: there is a signal{tried}."
 
 
 def check(config: Config, count: int | None, warn: Callable[[str], None]) -> Check:
     """`count` is the number of groups. By default a step's, but at least four."""
-    inputs = TrainingInputs(config, datetime.now().astimezone(), warn)
+    inputs = TrainingInputs(with_run_as_model(config, warn), datetime.now().astimezone(), warn)
     config = inputs.resolved
     scorer, state = inputs.scorer, TrainerState(0, inputs.steps, 0.0)
     with (
@@ -80,7 +85,9 @@ def check(config: Config, count: int | None, warn: Callable[[str], None]) -> Che
         peaks["updating"] = peak_bytes(device)
         tricks: list[HackProbe] = []
         golds: list[GoldProbe] = []
-        if config.offline:
+        if config.supervised:
+            problems = [*example_problems(groups)]
+        elif config.offline:
             problems = [*signal_problems(config, groups, scorer, (), ())]
         else:
             indifferent: list[str] = []

@@ -8,16 +8,19 @@ from itertools import accumulate
 import torch
 
 from umbel.config import Config
+from umbel.evaluation.heldout import Evaluator
 from umbel.groups import ScoredGroup
 from umbel.model.memory import free_bytes, held_bytes, peak_bytes
 from umbel.model.packing import Sample
 from umbel.monitoring.metrics import zero_variance_share
 from umbel.objective.batch import Batch, make_batch
+from umbel.rewards.arguments import TrainerState
 from umbel.runtime.components import Components
 from umbel.runtime.inputs import TrainingInputs
 from umbel.training.algorithms import make_algorithm, state_bytes
 
 _SCRATCH_VALUES = 2**22
+_PROMPTS_TRIED = 16
 _FORWARD_SHARE = 1 / 3  # of a forward and a backward pass, roughly
 
 
@@ -48,7 +51,9 @@ def estimate_cost(
         sampled = min(sampling.most_prompts, sampled / max(1 - zero_variance_share(groups), 1e-9))
     # The tokens that an update computes if it skips no completion, and as the scores are now.
     whole = _tokens(components, _batch_without_skips(config, groups))
-    batch = make_batch(groups, objective, sampling.max_tokens, plan.skip_zero_advantage)
+    batch = make_batch(
+        groups, objective, sampling.max_tokens, plan.skip_zero_advantage, inputs.advantage
+    )
     unskipped = _tokens(components, batch)
     tokens = (whole if sampling.replace_flat else unskipped) * sampling.prompts / len(groups)
     prepare_seconds, pass_seconds = _trial_gradient(config, components, groups)
@@ -67,9 +72,12 @@ def estimate_cost(
     evaluations = 1 + -(-inputs.steps // every) if held_out else 0
     answers = held_out * (config.evaluation.samples + config.evaluation.greedy)
     evaluation_seconds = rollout_seconds * answers / sum(len(group.completions) for group in groups)
-    if config.offline:
+    if not config.trains_on_samples:
         evaluation_seconds = held_out * whole / len(groups) * pass_seconds * _FORWARD_SHARE
-    judged = inputs.steps * sampled * sampling.group_size + evaluations * answers
+        if config.samples and components.held_out:
+            evaluation_seconds = _trial_evaluation(inputs, components.held_out.evaluator)
+    judged = inputs.steps * sampled * sampling.group_size * config.trains_on_samples
+    judged += evaluations * answers
     return Cost(
         steps=inputs.steps,
         step_seconds=step_seconds,
@@ -80,6 +88,13 @@ def estimate_cost(
         available_bytes=held_bytes(device) + free_bytes(device),
         judge_calls=round(judged) * inputs.scorer.judges,
     )
+
+
+def _trial_evaluation(inputs: TrainingInputs, evaluator: Evaluator) -> float:
+    """The seconds of a whole one, going by its first prompts."""
+    tried, start = inputs.held_out[:_PROMPTS_TRIED], time.perf_counter()
+    evaluator.evaluate(tried, TrainerState(0, inputs.steps, 0.0))
+    return (time.perf_counter() - start) * len(inputs.held_out) / len(tried)
 
 
 def _trial_gradient(
@@ -94,7 +109,7 @@ def _trial_gradient(
     start = time.perf_counter()
     gradient = components.updater.gradient
     known = gradient.prepare(batch)
-    if config.objective.beta:  # the reference's pass, which only the first step does without
+    if components.updater.reference:  # the reference's pass, which only the first step does without
         gradient.logprobs(tried, [place for part in batch.parts for place in part])
     middle = time.perf_counter()
     sums = [components.updater.accumulate(batch, part, known)[0] for part in batch.parts]
@@ -109,7 +124,7 @@ def _trial_gradient(
 def _batch_without_skips(config: Config, groups: Sequence[ScoredGroup]) -> Batch:
     """The groups with made-up scores, so that none has zero variance."""
     uneven = [replace(g, scores=(1.0,) + (0.0,) * (len(g.scores) - 1)) for g in groups]
-    objective = config.objective.model_copy(update={"mask_truncated": False})
+    objective = config.objective.model_copy(update={"mask_truncated": False, "advantage": None})
     return make_batch(uneven, objective, config.sampling.max_tokens)
 
 

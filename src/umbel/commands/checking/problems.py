@@ -1,5 +1,6 @@
 """What a trial's groups, tricks and cost show to be wrong, each with its fix."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from umbel.commands.checking.cost import Cost
 from umbel.commands.checking.gold import GoldProbe
 from umbel.commands.checking.reward_hacking import HackProbe
 from umbel.config import Config
+from umbel.data.conversations import as_messages
+from umbel.data.targets import answer_column
 from umbel.errors import brief, either
 from umbel.groups import ScoredGroup
 from umbel.monitoring.diagnosis import advice
@@ -59,6 +62,30 @@ def signal_problems(
             )
     yield from (problem for problem, _ in explained)
     yield from nearly
+    if config.trains_on_samples and zero_variance_share(groups, scorer.main) >= 0.75:
+        yield from _warm_start(groups, scorer, by_reward.get(scorer.main))
+
+
+def example_problems(groups: Sequence[ScoredGroup]) -> Iterator[Problem]:
+    if (share := truncated_share(groups)) >= 0.25:
+        seen = f"{share:.0%} of the targets are cut off, and do not teach the model to stop."
+        yield Problem(seen, "Raise data.max_sequence_tokens.")
+
+
+def _warm_start(
+    groups: Sequence[ScoredGroup], scorer: Scorer, gold: GoldProbe | None
+) -> Iterator[Problem]:
+    """Where the model never succeeds, and the rows show how to."""
+    column = gold.column if gold else answer_column(groups[0].prompt.row)
+    if column and not pass_rate(groups, scorer):
+        prompt = groups[0].prompt
+        is_turn = column == "answer" and any(map(as_messages, prompt.row.values()))
+        target = "" if is_turn else f" {shlex.quote(f'data.target={{{column}}}')}"
+        yield Problem(
+            "No completion passes, but the rows hold answers.",
+            f"Begin with a supervised warm start: train with objective.algorithm=sft{target}, in "
+            "the form that the reward wants. Then set model to that run's folder.",
+        )
 
 
 def _nearly_saturated(

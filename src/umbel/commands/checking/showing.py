@@ -1,6 +1,7 @@
 """Show what a check found, as text or as JSON."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
 
@@ -9,7 +10,9 @@ from umbel.groups import ScoredGroup
 from umbel.monitoring.console import episode_lines
 from umbel.monitoring.episodes import episode_metrics
 from umbel.monitoring.metrics import (
+    are_examples,
     group_line,
+    group_metrics,
     mean_score,
     scores_of,
     truncated_share,
@@ -27,13 +30,28 @@ def show_check(printer: ConsolePrinter, found: Check) -> None:
         f"\nA prompt, as the model sees it ({counted(len(group.prompt.ids), 'token')})", "bold"
     )
     printer.say(group.prompt.text, "cyan")
-    _show_group(printer, group)
-    _show_episode(printer, group)
-    _show_signal(printer, found)
+    if are_examples(found.groups):
+        _show_target(printer, found.groups)
+    else:
+        _show_group(printer, group)
+        _show_episode(printer, group)
+        _show_signal(printer, found)
     _show_cost(printer, found)
     printer.say(f"\nVerdict: {found.verdict}", "bold")
     for problem in found.problems:
         printer.say(f"- {problem.seen}\n  {problem.fix}", "yellow")
+
+
+def _show_target(printer: ConsolePrinter, groups: Sequence[ScoredGroup]) -> None:
+    target, means = groups[0].completions[0], group_metrics(groups)
+    printer.say(
+        f"\nIts target ({len(target.sampled_ids)} of {len(target.ids)} tokens train)", "bold"
+    )
+    printer.say(target.text)
+    printer.say(f"\nIn {counted(len(groups), 'example')}", "bold")
+    printer.say(
+        "  trained tokens {length:.0f} each, cut-off targets {truncated:.0%}".format_map(means)
+    )
 
 
 def _show_group(printer: ConsolePrinter, group: ScoredGroup) -> None:
@@ -100,7 +118,7 @@ def as_dict(found: Check) -> dict[str, object]:
     return {
         "verdict": found.verdict,
         "problems": [problem._asdict() for problem in found.problems],
-        "flat_groups": zero_variance_share(found.groups),
+        "flat_groups": None if are_examples(found.groups) else zero_variance_share(found.groups),
         "truncated": truncated_share(found.groups),
         **episode_metrics(found.groups),
         "tricks": list(map(asdict, found.tricks)),

@@ -59,8 +59,9 @@ class Diagnosis:
         found: list[Finding] = []
         if not is_evaluation(line):
             rules = (signal.offline_no_signal,) if config.offline else _ROLLOUT_RULES
+            rules = () if config.supervised else rules
             found = [finding for rule in rules + _UPDATE_RULES for finding in rule(evidence)]
-        elif not config.offline:
+        elif config.trains_on_samples:
             found = list(reward_hacking.held_out_not_improving(evidence, line))
         new = []
         for finding in found:

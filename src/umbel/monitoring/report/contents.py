@@ -58,6 +58,7 @@ def run_contents(path: Path) -> dict[str, Any]:
         "steps": settings.get("steps"),
         "seconds": total_seconds(lines),
         "offline": not settings.get("rewards") and not _has_environment(settings),
+        "supervised": settings.get("objective", {}).get("algorithm") == "sft",
         "verdict": found._asdict(),
         "details": [*map(printable, reward_changes(ends[-1]) if ends else ()), *_best(path, lines)],
         "stage": [each for each in stages if each["step"] <= max(last_step, 1)][-1],

@@ -152,7 +152,7 @@
     const keys = runs.flatMap((run) => run.scores.flatMap((stretch) => Object.keys(stretch.curves)));
     const own = (prefix) => [...new Set(keys.filter((key) => key.startsWith(prefix)))];
     const rewards = own("rewards/").length > 1 ? own("rewards/") : [];
-    const left = offline ? ["reward", "length", "truncated"] : ["loss"];
+    const left = offline ? ["reward", "length", "truncated"] : runs.some((run) => run.supervised) ? [] : ["loss"];
     const [first, ...rest] = Object.keys(TITLES).filter((key) => !left.includes(key) && linesOf(key).length);
     const grid = make("div.charts");
     if (first) main.append(make("h2", "Curves"), grid);
@@ -231,11 +231,12 @@
   }
 
   function trainingGroups(main) {
-    const groups = runs.flatMap((run) => run.groups.map((group) => ({ ...group, run: run.name })));
+    const groups = runs.flatMap((run) => run.groups.map((group) => ({ ...group, run: run.name, supervised: run.supervised })));
     if (!groups.length) return;
     const label = (group) =>
-      `${several ? `${group.run}, s` : "S"}tep ${group.step} · mean ${number(group.mean)} · ${ending(group.prompt)}`;
+      `${several ? `${group.run}, s` : "S"}tep ${group.step}${group.supervised ? "" : ` · mean ${number(group.mean)}`} · ${ending(group.prompt)}`;
     const show = (group) => {
+      if (group.supervised) return [make("pre.prompt", group.prompt), written(group.completions[0])];
       const names = Object.keys(group.completions[0].rewards);
       const rows = [...group.completions]
         .sort((a, b) => b.advantage - a.advantage)
@@ -252,7 +253,7 @@
       ];
     };
     main.append(
-      make("h2", "Training groups"),
+      make("h2", runs.every((run) => run.supervised) ? "Training examples" : "Training groups"),
       make("p.soft", "A selection from across the run. All that were logged are in completions.jsonl."),
       browser("groups", groups, label, show),
     );
