@@ -690,17 +690,6 @@ OF_CONFIGS = [
         code("def f(row): return row") | {"transform": "code.py:f"},
     ),
     (
-        "slice the source with `split` or list it twice",
-        file("a.csv", CSV, weight=2),
-        source("a.csv", split="train[:50%]"),
-        {"train": ["a.csv", "a.csv"]},
-    ),
-    (
-        "have a reward return None",
-        file("a.csv", CSV, rewards=["number"]),
-        source("a.csv") | {"rewards": [lambda completion, answer: 1 if answer == "7" else None]},
-    ),
-    (
         "without loader. Set that, or remove it",
         file("a.csv", CSV, options={"size": 2}),
         source("a.csv", options={"size": 2}, loader=lambda path, size: [path] * size),

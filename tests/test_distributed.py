@@ -68,6 +68,25 @@ CASES = {
         "environment": {"use": f"{SCRIPT}:Game", "max_turns": 3, "max_turn_tokens": 3},
         "sampling": {"prompts": 3, "group_size": 3, "max_tokens": 50},
     },
+    "warm start": {
+        "data": {
+            "train": [{"prompt": "a" * n, "b": "b" * n} for n in range(1, 8)],
+            "target": "{b}",
+        },
+        "rewards": [],
+        "sampling": {"prompts": 5},
+        "objective": {"algorithm": "sft"},
+    },
+    "project": {
+        "data": {
+            "train": [
+                {"path": [{"prompt": str(n), "flat": n < 2} for n in range(4)], "weight": 2},
+                {"path": [{"prompt": "a", "flat": True}, {"prompt": "b"}], "weight": 1},
+            ],
+            "curriculum": True,
+        },
+        "objective": {"loss": "umbel.objective.surrogates.clipped", "iterations": 2},
+    },
     "offline": {
         "data": {"train": scored_rows(10), "eval_share": 0.3},
         "rewards": [],

@@ -27,6 +27,10 @@ class Prompt:
     rewards: tuple[str, ...] | None = None  # the names of those that score it, if not all do
     target: Messages | None = None  # for a warm start: the turns that follow it in the data
     trains_own_turns: bool = False  # a warm start also trains on the assistant turns within it
+    index: int = 0  # of its row, among those of its split
+
+    def is_scored_by(self, reward: str) -> bool:
+        return self.rewards is None or reward in self.rewards
 
 
 @dataclass(frozen=True)

@@ -214,6 +214,23 @@ class DataConfig(Table):
         sources = self.sources("train") | self.sources("eval")
         return any(each.weight or each.rewards for each in sources.values())
 
+    def name_of(self, key: str) -> str | None:
+        """In a mixture a source without a name takes its file's, or else its key."""
+        split = key.split(".")[1]
+        sources = self.sources(split)
+        if sources[key].name or not self.is_mixture:
+            return sources[key].name
+        names = {k: each.name or _stem(each.path) or k for k, each in sources.items()}
+        return names[key] if [*names.values()].count(names[key]) == 1 else key
+
+    def rewards_of(self, key: str) -> tuple[str, ...] | None:
+        """The names of those that score a source, if not all do."""
+        own, training = self.sources(key.split(".")[1])[key], self.sources("train")
+        if own.rewards or key in training:
+            return tuple(own.rewards) if own.rewards else None
+        namesakes = (k for k in training if self.name_of(key) == self.name_of(k))
+        return next(map(self.rewards_of, namesakes), None)
+
     @property
     def has_held_out(self) -> bool:
         return bool(self.eval or self.eval_share)
@@ -224,6 +241,10 @@ class DataConfig(Table):
         if isinstance(given, list):
             return {f"data.{split}.{number}": source for number, source in enumerate(given)}
         return {f"data.{split}": given} if given else {}
+
+
+def _stem(path: Any) -> str | None:
+    return Path(path).stem if isinstance(path, str) and "*" not in path else None
 
 
 def holds_rows(value: Any) -> bool:

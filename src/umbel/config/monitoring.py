@@ -19,6 +19,7 @@ Kind = Literal[
     "clipping",
     "spike",
     "forgetting",
+    "source_worse",
     "sampler_gap",
     "tool_unused",
     "tool_failing",

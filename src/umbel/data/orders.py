@@ -9,15 +9,17 @@ from umbel.data.streams import Block, StreamRows
 from umbel.errors import InputError
 from umbel.system.randomness import Stream, keyed
 
+Seed = tuple[int, ...] | None  # the run's, and in a mixture the source's number
 
-def _permutation(rows: Rows, seed: int | None, number: int) -> range | np.ndarray:
+
+def _permutation(rows: Rows, seed: Seed, number: int) -> range | np.ndarray:
     if seed is None:
         return range(len(rows))
-    return keyed(seed, Stream.ORDER, number).permutation(len(rows))
+    return keyed(seed[0], Stream.ORDER, number, *seed[1:]).permutation(len(rows))
 
 
 class _EpochOrder:
-    def __init__(self, rows: Rows, seed: int | None) -> None:
+    def __init__(self, rows: Rows, seed: Seed) -> None:
         self._rows, self._seed = rows, seed
         self._order: tuple[int, range | np.ndarray] | None = None
 
@@ -37,7 +39,7 @@ class _EpochOrder:
 class _BlockOrder:
     """Shuffles within each block. A resumed run reads the stream again up to where it was."""
 
-    def __init__(self, rows: StreamRows, seed: int | None) -> None:
+    def __init__(self, rows: StreamRows, seed: Seed) -> None:
         self._later, self._seed = rows.later, seed
         self._kept: deque[tuple[int, Block, range | np.ndarray]] = deque()  # start, block, order
         self._needed = self._end = self._count = 0
@@ -74,7 +76,7 @@ class _BlockOrder:
             self._kept.popleft()
 
 
-def order_of(rows: Rows, shuffle_seed: int | None) -> _EpochOrder | _BlockOrder:
+def order_of(rows: Rows, shuffle_seed: Seed) -> _EpochOrder | _BlockOrder:
     if isinstance(rows, StreamRows):
         return _BlockOrder(rows, shuffle_seed)
     return _EpochOrder(rows, shuffle_seed)

@@ -1,10 +1,13 @@
 """The prompts of a data set, tokenised as they are needed, and the order they come in."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
+from umbel.data.curriculum import Curriculum
 from umbel.data.encoding import Encoder
-from umbel.data.orders import order_of
+from umbel.data.orders import Seed, order_of
 from umbel.data.rows import Rows
 from umbel.data.source import Source
 from umbel.errors import InputError
@@ -45,7 +48,34 @@ class _OverUsersLimit(InputError):
     """The user asked for such rows to be skipped."""
 
 
-class Prompts:
+class PromptSupply(ABC):
+    """Its state is its position in the data."""
+
+    @property
+    @abstractmethod
+    def skipped(self) -> int:
+        """How many rows so far made no usable prompt."""
+
+    @abstractmethod
+    def take(self, count: int) -> list[Prompt]:
+        """The next `count` prompts. A step that spans the end of an epoch is still full."""
+
+    @abstractmethod
+    def take_distinct(self, count: int) -> list[Prompt]:
+        """Up to `count` prompts, from the first epoch only."""
+
+    @abstractmethod
+    def check_first(self, count: int) -> Prompt:
+        """The first prompt. Raises what taking the first `count` would, and takes none."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Prompts(PromptSupply):
     """Hands out a data set's prompts, epoch after epoch.
 
     A row that makes no usable prompt is an error among the first ones taken, when stopping loses
@@ -57,36 +87,40 @@ class Prompts:
         rows: Rows,
         encoder: Encoder,
         finish: Callable[[Prompt, Source], Prompt],
-        shuffle_seed: int | None,
+        shuffle_seed: Seed,
         warn: Callable[[str], None],
+        curriculum: Curriculum | None = None,
+        first_index: int = 0,
     ) -> None:
-        """`finish` gives a prompt its tools, and checks it."""
-        self.skipped = 0
+        """`finish` gives a prompt its tools, and checks it. `first_index` is where `rows` start
+        in their split."""
+        self._skipped, self._curriculum, self._first_index = 0, curriculum, first_index
         self._encoder, self._finish, self._warn = encoder, finish, warn
         self._order = order_of(rows, shuffle_seed)
         self._most_skipped = max(2 * len(rows), _MOST_SKIPPED)
         self._position = 0  # rows passed so far, over all epochs
 
+    @property
+    def skipped(self) -> int:
+        return self._skipped
+
     def take(self, count: int) -> list[Prompt]:
-        """The next `count` prompts. A step that spans the end of an epoch is still full."""
         return self._take(count, distinct=False)
 
     def take_distinct(self, count: int) -> list[Prompt]:
-        """Up to `count` prompts, from the first epoch only."""
         return self._take(count, distinct=True)
 
     def check_first(self, count: int) -> Prompt:
-        """The first prompt. Raises what taking the first `count` would, and takes none."""
         warn, self._warn = self._warn, lambda _text: None  # taking them for real will warn
         first = self.take(count)[0]
-        self._position, self.skipped, self._warn = 0, 0, warn
+        self._position, self._skipped, self._warn = 0, 0, warn
         return first
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         return {"position": self._position, "skipped": self.skipped}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self._position, self.skipped = state["position"], state["skipped"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._position, self._skipped = state["position"], state["skipped"]
 
     def _take(self, count: int, distinct: bool) -> list[Prompt]:
         order, under_way, first_error = self._order, self._position > 0, None
@@ -95,13 +129,16 @@ class Prompts:
         while len(prompts) < count and (not distinct or order.in_first_epoch(self._position)):
             rows, index = order.at(self._position)
             self._position += 1
+            if self._curriculum and self._curriculum.passes_over(self._first_index + index):
+                last_usable = self._position
+                continue
             try:
                 prompts.append(self._prompt(rows, index))
                 last_usable = self._position
             except InputError as error:
                 if not under_way and not isinstance(error, _OverUsersLimit):
                     raise
-                self.skipped += 1
+                self._skipped += 1
                 if self.skipped == self._position and not order.in_first_epoch(self._position):
                     raise InputError(f"No row is short enough. {error}") from None
                 if self._position - last_usable >= self._most_skipped:
@@ -118,4 +155,5 @@ class Prompts:
         row, place, source = rows[index], rows.place(index), rows.source(index)
         given, system = source.formatter.format(row, place)
         prompt = self._encoder.encode(given, system, row, place)
-        return self._finish(replace(prompt, source=source.config.name), source)
+        prompt = replace(prompt, source=source.name, index=self._first_index + index)
+        return self._finish(prompt, source)

@@ -39,6 +39,7 @@ class Source:
         self.environment, self._supervised = config.environment or environment, supervised
         self.config, self.key, self.reward_columns = config, key, reward_columns
         self.trains, self._data, self._note = is_for_training(key), data, note
+        self.name = data.name_of(key)
         self.wanted = {
             *named_columns(self._value("prompt"), self._value("system")),
             *placeholders(self._value("target") or ""),

@@ -10,6 +10,7 @@ import numpy as np
 from umbel.config.data import DataConfig
 from umbel.config.environment import EnvironmentConfig
 from umbel.data.loading import SourceLoader
+from umbel.data.mixture import MixedRows
 from umbel.data.readers.folders import named_paths
 from umbel.data.rows import Read, Rows, in_order
 from umbel.data.source import Source
@@ -55,20 +56,38 @@ def load_splits(
     if configs["train"] and (config.eval_share or not held_out_only):
         if not (parts := opened("train")):
             raise InputError("data.train: no source is left to train on. Name a local file.")
-        splits = _streamed(parts, config) if _has_stream(parts) else _whole(parts, config, seed)
-    if parts := opened("eval"):
+        splits = (_mixed if config.is_mixture else _split)(parts, config, seed)
+    if (parts := opened("eval")) and config.is_mixture:
+        splits["eval"] = MixedRows([_held_out([part], most_held_out) for part in parts])
+    elif parts:
         splits["eval"] = _held_out(parts, most_held_out)
     return {name: rows for name, rows in splits.items() if name == "eval" or not held_out_only}
 
 
+def _split(parts: _Parts, config: DataConfig, seed: int) -> dict[str, Rows]:
+    return _streamed(parts, config) if _has_stream(parts) else _whole(parts, config, seed)
+
+
+def _mixed(parts: _Parts, config: DataConfig, seed: int) -> dict[str, Rows]:
+    """Each source is split by itself. A number of held-out rows is divided evenly among them."""
+    share, by_source = config.eval_share or 0, []
+    for number, part in enumerate(parts):
+        own = share if share < 1 else max(1, (int(share) + number) // len(parts))
+        by_source.append(_split([part], config.model_copy(update={"eval_share": own}), seed))
+    return {name: MixedRows([each[name] for each in by_source]) for name in by_source[0]}
+
+
 def _whole(parts: _Parts, config: DataConfig, seed: int) -> dict[str, Rows]:
-    rows, share = _joined(parts, "data.train"), config.eval_share
+    key = parts[0][0].key if config.is_mixture else "data.train"
+    rows, share = _joined(parts, key), config.eval_share
     if not share:
         return {"train": rows}
     count = int(share) if share >= 1 else max(1, round(share * len(rows)))
     if count >= len(rows):
+        whose = f" of {key}" * config.is_mixture
         raise InputError(
-            f"data.eval_share: {share:g} of {len(rows)} rows leaves none to train on. Lower it."
+            f"data.eval_share: {share:g} of {len(rows)} rows{whose} leaves none to train on. "
+            "Lower it."
         )
     order = keyed(seed, Stream.SPLIT).permutation(len(rows))
     indices = {"train": order[count:], "eval": order[:count]}

@@ -41,18 +41,18 @@ class RowsView(Rows):
 class JoinedRows(RowsView):
     def __init__(self, parts: Sequence[Rows]) -> None:
         super().__init__(parts[0])
-        self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
+        self.parts, self.starts = parts, list(accumulate(map(len, parts), initial=0))
         self.sources = list(dict.fromkeys(source for part in parts for source in part.sources))
         for part in parts:
             for shape, place in part.shapes.items():
                 self.shapes.setdefault(shape, place)
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return self.starts[-1]
 
     def _locate(self, index: int) -> tuple[Rows, int]:
-        number = bisect_right(self._starts, index) - 1
-        return self._parts[number], index - self._starts[number]
+        number = bisect_right(self.starts, index) - 1
+        return self.parts[number], index - self.starts[number]
 
 
 class SelectedRows(RowsView):

@@ -63,6 +63,8 @@ def training_fingerprints(config: Config, rows: Any, tokenizer: Any) -> dict[str
         for source in data.sources("train").values()
     ]
     prompts = [rows, sorted({str(each) for each in templates}), data.last_turn]
+    if any(weights := [each.weight for each in data.sources("train").values()]):
+        prompts.append(weights)
     if config.supervised:
         prompts.append([each.target or data.target for each in data.sources("train").values()])
     return {"data": _checksum(prompts), "template": _checksum(tokenizer.chat_template)}
@@ -89,7 +91,10 @@ def _rewards(config: Config, scorer: Scorer) -> Any:
         if reward.config.on_error == "stop":  # then no score comes of a time limit
             keys.pop("timeout_seconds", None)
         found[reward.name] = [keys, definition(reward.function, reward.config.options)]
-    return [found, scorer.main, _changed_keys(config.scoring, {"main"})]
+    data = config.data
+    sources = data.sources("train") | data.sources("eval")
+    chosen = [[data.name_of(key), each.rewards] for key, each in sources.items() if each.rewards]
+    return [found, scorer.main, _changed_keys(config.scoring, {"main"}), *chosen]
 
 
 def _environment(environment: Environment) -> int:

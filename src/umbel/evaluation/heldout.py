@@ -53,10 +53,12 @@ class HeldOut:
         """The groups, and what was measured on them."""
         start = time.perf_counter()
         evaluated, measures = self.evaluator.evaluate(self._prompts, state)
+        measures |= _by_source(measures, self._prompts)
         estimates = {name: estimate(by_prompt) for name, by_prompt in measures.items()}
         paired = _paired(measures)
         if first := self._baselines.get(self._key):
-            estimates |= {name: change(first["paired"][name], now) for name, now in paired.items()}
+            before = first["paired"]
+            estimates |= {n: change(before[n], now) for n, now in paired.items() if n in before}
         else:
             first = {"step": state.global_step, "paired": paired}
             self._baselines = self._baselines | {self._key: first}  # a snapshot holds the old dict
@@ -80,11 +82,26 @@ def _with_measures(evaluated: RolloutBatch, measures: Measures) -> RolloutBatch:
     return replace(evaluated, groups=tuple(groups))
 
 
+def _by_source(measures: Measures, prompts: Sequence[Prompt]) -> Measures:
+    return {
+        f"sources/{source}/{name}": [
+            values if prompt.source == source else []
+            for prompt, values in zip(prompts, measures[name], strict=True)
+        ]
+        for source in sorted(filter(None, {prompt.source for prompt in prompts}))
+        for name in ("reward", "greedy", "loss")
+        if name in measures
+    }
+
+
 def _paired(measures: Measures) -> Measures:
-    """The measures whose change is given, under its name: the headline, and each of several
-    rewards."""
-    rewards = {f"change/{n}": each for n, each in measures.items() if n.startswith("rewards/")}
-    return {"change": next(iter(measures.values()))} | (rewards if len(rewards) > 1 else {})
+    """The measures whose change is given, under its name: the headline, that of each source, and
+    each of several rewards."""
+    headline = next(iter(measures))
+    rewards = [name for name in measures if name.startswith("rewards/")]
+    sources = [n for n in measures if n.startswith("sources/") and n.endswith(f"/{headline}")]
+    parts = sources + (rewards if len(rewards) > 1 else [])
+    return {"change": measures[headline]} | {f"change/{name}": measures[name] for name in parts}
 
 
 def _flat(estimates: dict[str, Estimate]) -> dict[str, float | None]:

@@ -1,5 +1,6 @@
 """Turn a rollout batch into its metrics, and its groups into lines of `completions.jsonl`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
@@ -25,7 +26,8 @@ def step_record(
     if not are_examples(groups):
         metrics["flat_groups"] = zero_variance_share(rollouts.groups)
     for name in groups[0].rewards:
-        metrics[f"flat_groups/{name}"] = zero_variance_share(groups, name)
+        if scored_by(groups, name):
+            metrics[f"flat_groups/{name}"] = zero_variance_share(groups, name)
     if groups[0].rewards:
         metrics["passed"] = pass_rate(groups, scorer)
         metrics |= {"repetition": _repetition(groups), "same_answer": _same_answer(groups)}
@@ -68,10 +70,9 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float | None]:
         "reward_std": fmean(spread(group.raw_scores) for group in groups),
         **{f"rewards/{name}": mean_score(scores_of(groups, name)) for name in groups[0].rewards},
         **{
-            f"sources/{name}/reward": mean_score(
-                score for each in groups if each.prompt.source == name for score in each.raw_scores
-            )
-            for name in sorted(filter(None, {group.prompt.source for group in groups}))
+            f"sources/{name}/{key}": value
+            for name, own in by_source(groups).items()
+            for key, value in _source_metrics(own).items()
         },
         "flat_groups": zero_variance_share(groups),
         "unscored": fmean(score is None for score in scores),
@@ -80,14 +81,42 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float | None]:
     }
 
 
+def by_source(groups: Sequence[ScoredGroup]) -> dict[str, list[ScoredGroup]]:
+    """The groups of each source that has a name."""
+    names = sorted(filter(None, {group.prompt.source for group in groups}))
+    return {name: [group for group in groups if group.prompt.source == name] for name in names}
+
+
+def _source_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float | None]:
+    return {
+        "reward": mean_score(score for group in groups for score in group.raw_scores),
+        **{
+            f"rewards/{name}": mean_score(scores_of(groups, name))
+            for name in groups[0].rewards
+            if groups[0].prompt.is_scored_by(name)
+        },
+        "flat_groups": zero_variance_share(groups),
+        "length": fmean(len(each.sampled_ids) for group in groups for each in group.completions),
+    }
+
+
 def are_examples(groups: Sequence[ScoredGroup]) -> bool:
     """Whether they are a warm start's, which have no scores."""
     return groups[0].prompt.target is not None and not groups[0].rewards
 
 
+def scored_by(groups: Sequence[ScoredGroup], reward: str) -> list[ScoredGroup]:
+    """Those from the sources that have this reward."""
+    return [group for group in groups if group.prompt.is_scored_by(reward)]
+
+
 def zero_variance_share(groups: Sequence[ScoredGroup], reward: str | None = None) -> float:
-    """The share of groups whose scores, or those of one reward, are equal and so teach nothing."""
-    return fmean(has_zero_variance(g.rewards[reward] if reward else g.scores) for g in groups)
+    """The share of groups whose scores, or those of one reward, are equal and so teach nothing.
+    NaN for a reward that scores none of them."""
+    if reward is None:
+        return fmean(has_zero_variance(group.scores) for group in groups)
+    own = [has_zero_variance(group.rewards[reward]) for group in scored_by(groups, reward)]
+    return fmean(own or [math.nan])
 
 
 def truncated_share(groups: Sequence[Group]) -> float:

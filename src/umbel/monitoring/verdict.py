@@ -27,6 +27,9 @@ def verdict(lines: Sequence[Line], since: int = 1) -> Verdict:
     if not trend or (name == "reward" and steps[-1].get("entropy") is None):
         hint = "" if evaluations else " Set data.eval to measure it."
         return Verdict("unclear", f"There is too little{when} to tell whether it learns.{hint}")
+    if any(line.get("curriculum_skipped") for line in steps):
+        why = "The curriculum chooses the prompts, so the training reward does not show learning"
+        return Verdict("unclear", f"{why}. {unchecked}.")
     moved = (
         ("rose" if trend.gain > 0 else "fell") if trend.is_significant else "went, within noise,"
     )
@@ -34,8 +37,13 @@ def verdict(lines: Sequence[Line], since: int = 1) -> Verdict:
     return Verdict("unclear", f"The training {name} {moved} {span}. {unchecked}.")
 
 
+def headline(evaluation: Line) -> str:
+    """The measure that a verdict goes by."""
+    return "loss" if "eval/loss" in evaluation and "eval/pass@1" not in evaluation else "reward"
+
+
 def held_out_verdict(evaluation: Line) -> Verdict:
-    name = "loss" if "eval/loss" in evaluation and "eval/pass@1" not in evaluation else "reward"
+    name = headline(evaluation)
     when = _since(evaluation.get("eval/change_since", 0))
     direction, text = _movement(evaluation, name, "change", when)
     outcome = "better" if (direction > 0) == (name == "reward") else "worse"
@@ -43,14 +51,27 @@ def held_out_verdict(evaluation: Line) -> Verdict:
 
 
 def reward_changes(evaluation: Line) -> list[str]:
-    """Where there are several rewards, a sentence on each."""
-    prefix = "eval/change/"
-    names = [key.removeprefix(prefix) for key in evaluation if key.startswith(prefix)]
+    """A sentence on each source, and on each of several rewards."""
+    measure, rewards = headline(evaluation), _changes(evaluation, "rewards/")
     return [
-        f"{name} {_movement(evaluation, name, f'change/{name}')[1]}"
+        *(f"On {name}, {measure} {text}" for name, (_, text) in source_changes(evaluation).items()),
+        *(f"rewards/{name} {text}" for name, (_, text) in rewards.items()),
+    ]
+
+
+def source_changes(evaluation: Line) -> dict[str, tuple[float, str]]:
+    """The `_movement` of each source."""
+    return {n.rpartition("/")[0]: each for n, each in _changes(evaluation, "sources/").items()}
+
+
+def _changes(evaluation: Line, kind: str) -> dict[str, tuple[float, str]]:
+    prefix = f"eval/change/{kind}"
+    names = [key.removeprefix(prefix) for key in evaluation if key.startswith(prefix)]
+    return {
+        name: _movement(evaluation, kind + name, f"change/{kind}{name}")
         for name in names
         if evaluation[prefix + name] is not None
-    ]
+    }
 
 
 def _movement(evaluation: Line, name: str, key: str, when: str = "") -> tuple[float, str]:

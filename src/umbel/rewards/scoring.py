@@ -39,11 +39,12 @@ class Scorer:
         episodes = episodes or EpisodeSupport(EventLoop())
         self._combine, self._loop = scoring.combine, episodes.loop
         self._adds_columns = episodes.adds_columns
-        configs = with_environments_own(configs, episodes.rewards)
+        listed, configs = len(configs), with_environments_own(configs, episodes.rewards)
         self.rewards = [
             Reward(config, name, f"rewards.{number}", self._loop, warn, episodes.arguments)
             for number, (config, name) in enumerate(zip(configs, _names(configs), strict=True))
         ]
+        self._unlisted = [reward.name for reward in self.rewards[listed:]]  # environments' own
         self.columns = {column for reward in self.rewards for column in reward.columns}
         self.weights = weights = {reward.name: reward.config.weight for reward in self.rewards}
         self.main = scoring.main or max(weights, key=lambda name: weights[name], default="")
@@ -59,13 +60,25 @@ class Scorer:
         """How many of the rewards ask a server about each completion."""
         return sum(reward.is_judge for reward in self.rewards)
 
-    def passes(self, group: ScoredGroup) -> list[float]:
-        """1 or 0 for each completion that the main reward scored."""
-        return [float(s >= self._pass_score - 1e-9) for s in scored(group.rewards[self.main])]
+    def chosen(self, names: Sequence[str] | None, key: str) -> tuple[str, ...] | None:
+        """The rewards that score a source which asks for `names` at `key`."""
+        for name in (name for name in names or () if name not in self.weights):
+            raise InputError(
+                f"{key}: no reward is named {name!r}. Choose from {list(self.weights)}."
+                + suggestion(name, self.weights)
+            )
+        return (*names, *self._unlisted) if names else None
 
-    def check(self, rows: Rows) -> None:
+    def passes(self, group: ScoredGroup) -> list[float]:
+        """1 or 0 for each completion that the main reward scored, or its source's heaviest."""
+        own = [name for name in self.weights if group.prompt.is_scored_by(name)]
+        main = self.main if self.main in own else max(own, key=self.weights.__getitem__)
+        return [float(s >= self._pass_score - 1e-9) for s in scored(group.rewards[main])]
+
+    def check(self, rows: Rows, names: Sequence[str] | None = None) -> None:
         for reward in self.rewards:
-            reward.check(None if self._adds_columns else rows)
+            if names is None or reward.name in names:
+                reward.check(None if self._adds_columns else rows)
 
     def close(self) -> None:
         self._loop.interrupt()
@@ -85,9 +98,7 @@ class Scorer:
             Item(number, own.prompt, each, self._parsed(own.prompt, each), own.environment)
             for (number, each), own in zip(flat, contexts, strict=True)
         ]
-        kept = [index for index, item in enumerate(items) if not _has_failed(item.completion)]
-        reports = self._reports([items[index] for index in kept], state)
-        reports = [_spread_over(report, kept, len(items)) for report in reports]
+        reports = self._reports(items, state)
         by_reward = {
             reward.name: _regroup(report.scores, groups)
             for reward, report in zip(self.rewards, reports, strict=True)
@@ -141,11 +152,21 @@ class Scorer:
     def _reports(self, items: list[Item], state: TrainerState) -> list[Report]:
         """Async rewards wait side by side, while the others take their turns on this thread."""
         waiting = [reward for reward in self.rewards if reward.is_async]
-        given = items, state, self._marks
+        marks = self._marks
+
+        def ask(reward: Reward) -> Report:
+            kept = [
+                index
+                for index, item in enumerate(items)
+                if item.prompt.is_scored_by(reward.name) and not _has_failed(item.completion)
+            ]
+            report = reward.score([items[index] for index in kept], state, marks)
+            return _spread_over(report, kept, len(items))
+
         with ThreadPoolExecutor(max(1, len(waiting))) as threads:
             try:
-                futures = {reward: threads.submit(reward.score, *given) for reward in waiting}
-                done = {r: r.score(*given) for r in self.rewards if r not in futures}
+                futures = {reward: threads.submit(ask, reward) for reward in waiting}
+                done = {reward: ask(reward) for reward in self.rewards if reward not in futures}
                 done |= {reward: future.result() for reward, future in futures.items()}
             except BaseException:
                 self.close()  # or leaving the executor would wait for them

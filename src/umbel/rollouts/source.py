@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from umbel.config import Config
-from umbel.data.prompts import Prompts
+from umbel.data.curriculum import Curriculum
+from umbel.data.prompts import PromptSupply
 from umbel.data.scored import Reader
 from umbel.groups import RolloutBatch, ScoredGroup
 from umbel.objective.advantages import has_zero_variance
@@ -20,7 +21,7 @@ from umbel.system.randomness import Stream
 class RolloutSource(ABC):
     """Gives the loop a rollout batch for each step. Its state is its position in the data."""
 
-    _prompts: Prompts
+    _prompts: PromptSupply
 
     @abstractmethod
     def rollout(self, state: TrainerState) -> RolloutBatch:
@@ -36,8 +37,25 @@ class RolloutSource(ABC):
 class OnlineSource(RolloutSource):
     """Samples from the current policy, and scores the completions with the rewards."""
 
-    def __init__(self, prompts: Prompts, rollout: Rollout, scorer: Scorer, config: Config) -> None:
+    def __init__(
+        self,
+        prompts: PromptSupply,
+        rollout: Rollout,
+        scorer: Scorer,
+        config: Config,
+        curriculum: Curriculum | None = None,
+    ) -> None:
         self._prompts, self._rollout, self._scorer, self._config = prompts, rollout, scorer, config
+        self._curriculum = curriculum
+
+    def state_dict(self) -> dict[str, Any]:
+        more = {"curriculum": self._curriculum.state_dict()} if self._curriculum else {}
+        return super().state_dict() | more
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self._curriculum:
+            self._curriculum.load_state_dict(state.get("curriculum"))
 
     def rollout(self, state: TrainerState) -> RolloutBatch:
         groups: list[ScoredGroup] = []
@@ -76,13 +94,19 @@ class OnlineSource(RolloutSource):
         ]
         scored = self._rollout.run(requests, sampling, state)
         metrics = {"skipped_rows": self._prompts.skipped - skipped}
+        if self._curriculum:
+            metrics["curriculum_skipped"] = self._curriculum.take_count()
+            for request, group in zip(requests, scored.groups, strict=True):
+                if any(score is not None for score in group.scores):  # or a reward failed
+                    found = has_zero_variance(group.scores), any(self._scorer.passes(group))
+                    self._curriculum.observe(request.prompt.index, group, *found)
         return RolloutBatch(scored.groups, scored.metrics | metrics)
 
 
 class OfflineSource(RolloutSource):
     """Reads groups that come with the data: scored ones, or a warm start's examples."""
 
-    def __init__(self, prompts: Prompts, reader: Reader, config: Config) -> None:
+    def __init__(self, prompts: PromptSupply, reader: Reader, config: Config) -> None:
         self._prompts, self._reader, self._config = prompts, reader, config
 
     def rollout(self, state: TrainerState) -> RolloutBatch:

@@ -62,7 +62,7 @@ class Components:
             stack.enter_context(closing(engine)).start()
         rollout = inputs.rollout(engine, weights)
         self.source: RolloutSource = (
-            OnlineSource(inputs.prompts, rollout, inputs.scorer, config)
+            OnlineSource(inputs.prompts, rollout, inputs.scorer, config, inputs.curriculum)
             if config.trains_on_samples
             else OfflineSource(inputs.prompts, inputs.reader, config)
         )

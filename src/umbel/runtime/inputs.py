@@ -10,11 +10,13 @@ from typing import Any
 
 from umbel.config import Config
 from umbel.data import scored
+from umbel.data.curriculum import Curriculum
 from umbel.data.encoding import Encoder
 from umbel.data.examples import ExampleReader
 from umbel.data.formatting import ROWS_CHECKED
 from umbel.data.media import MediaCheck
-from umbel.data.prompts import LengthLimit, Prompts
+from umbel.data.mixture import MixedPrompts, MixedRows
+from umbel.data.prompts import LengthLimit, Prompts, PromptSupply
 from umbel.data.rows import NumberedRows, Rows
 from umbel.data.source import Source
 from umbel.data.splits import load_splits
@@ -38,6 +40,7 @@ from umbel.sampling.engine import SharedEngine
 from umbel.sampling.vllm.choosing import check_settings
 from umbel.system.importing import require_extra
 from umbel.training.algorithms import check_algorithm
+from umbel.training.resuming import data_fingerprint
 
 
 class Inputs:
@@ -69,6 +72,10 @@ class Inputs:
         config, warn, data = self._config, self._warn, with_blank_rows(self._config)
         columns = scored.COLUMNS if config.offline else self.scorer.columns
         columns, most = {*columns, *self.environments.columns}, config.evaluation.max_prompts
+        self._rewards = {
+            key: self.scorer.chosen(data.rewards_of(key), f"{key}.rewards")
+            for key in data.sources("train") | data.sources("eval")
+        }
         splits = load_splits(
             data,
             config.seed,
@@ -90,10 +97,13 @@ class Inputs:
         }
         for source, targets in self._targets.items():
             targets.check(source.rows)
+        self._shapes: set[Any] = set()  # with the rewards that they were checked for
         for rows in self.rows.values():
-            self.scorer.check(rows)
+            for part in rows.parts if isinstance(rows, MixedRows) else [rows]:
+                names = self._rewards[part.sources[0].key] if data.is_mixture else None
+                self.scorer.check(part, names)
+                self._shapes |= {(shape, names) for shape in part.shapes}
         check_environments(self.environments, list(sources), config, warn)
-        self._shapes = {shape for rows in splits.values() for shape in rows.shapes}
 
         architecture = load_architecture(config.model)
         require_same_vocabulary(architecture, self.tokenizer)
@@ -123,17 +133,30 @@ class Inputs:
             return ExampleReader(self._openings.chat_for, limit, data, cache(self._warn))
         return scored.GroupReader(self.tokenizer, limit, data)
 
-    def prompts_of(self, split: str, shuffle: bool) -> Prompts:
-        seed = self._config.seed if shuffle else None
-        return Prompts(self.rows[split], self._encoder, self._finished, seed, self._warn)
+    def prompts_of(
+        self, split: str, shuffle: bool, curriculum: Curriculum | None = None
+    ) -> PromptSupply:
+        rows, seed = self.rows[split], self._config.seed
+
+        def prompts(part: Rows, key: tuple[int, ...], start: int) -> Prompts:
+            given = key if shuffle else None, self._warn, curriculum, start
+            return Prompts(part, self._encoder, self._finished, *given)
+
+        if not isinstance(rows, MixedRows):
+            return prompts(rows, (seed,), 0)
+        parts = [prompts(part, (seed, n), rows.starts[n]) for n, part in enumerate(rows.parts)]
+        weights = rows.weights(self._warn) if split == "train" else [1.0] * len(parts)
+        return MixedPrompts(parts, weights, self._warn)
 
     def rollout(self, engine: SharedEngine, weights: Replicas) -> Rollout:
         parts = RolloutParts.of(engine, weights, self.scorer, self.tokenizer)
         return make_rollout(parts, self._openings)
 
     def _finished(self, prompt: Prompt, source: Source) -> Prompt:
-        if (shape := tuple(prompt.row)) not in self._shapes:  # as a stream's later rows may be
-            self.scorer.check(NumberedRows([(lambda _number: prompt.place, 0, prompt.row)]))
+        prompt = replace(prompt, rewards=self._rewards[source.key])
+        if (shape := (tuple(prompt.row), prompt.rewards)) not in self._shapes:  # in a stream
+            row = NumberedRows([(lambda _number: prompt.place, 0, prompt.row)])
+            self.scorer.check(row, prompt.rewards)
             self._shapes.add(shape)
         self._validator.check(prompt, source)
         prompt = self._openings.prepare(prompt, self.environments.of_source(source.key))
@@ -153,6 +176,8 @@ class Inputs:
                 "rewards: there is none, but scored completions cannot come as a stream. Add a "
                 "reward, or give them as a file, a list or a Dataset, without `streaming`."
             )
+        if self._config.offline and isinstance(rows, MixedRows):
+            return MixedRows([self._checked(name, part) for part in rows.parts])
         if self._config.offline:
             return scored.checked_groups(rows, name == "train", self._warn)
         if name == "train" and self._config.trains_on_samples and scored.looks_scored(rows[0]):
@@ -180,7 +205,9 @@ class TrainingInputs(Inputs):
         if unread := config.unread_vllm_keys:
             warn(f"vllm.{unread[0]} has no effect with the {config.sampling.engine} engine.")
         self.steps = config.steps or self._steps_in(config.epochs or 1)
-        self.prompts = self.prompts_of("train", config.data.shuffle)
+        self._require_rewards_used()
+        self.curriculum = self._curriculum() if config.data.curriculum else None
+        self.prompts = self.prompts_of("train", config.data.shuffle, self.curriculum)
         self.first_prompt = self.prompts.check_first(config.sampling.prompts)
         if (setup := self._openings.setup(first := self.first_prompt)) and setup.kind:
             self.first_prompt = replace(first, place=f"{first.place}, before what `reset` adds")
@@ -206,6 +233,30 @@ class TrainingInputs(Inputs):
                 every = {"every": self._steps_in(epochs), "every_epochs": None}
                 keys[name] = table.model_copy(update=every)
         return self._config.model_copy(update=keys)
+
+    def _require_rewards_used(self) -> None:
+        if all(chosen := self._rewards.values()):
+            for name in self.scorer.weights.keys() - {n for each in chosen for n in each or ()}:
+                raise InputError(
+                    f"rewards: no source lists {name!r}, so it would score nothing. Add it to a "
+                    "source's `rewards`, or remove it."
+                )
+
+    def _curriculum(self) -> Curriculum:
+        rows, config = self.rows["train"], self._config
+        if rows.is_stream:
+            raise InputError(
+                "data.curriculum: a stream's rows have no numbers to be remembered by. Read it "
+                "without `streaming`, or remove the curriculum."
+            )
+        is_weighted = any(source.config.weight for source in rows.sources)
+        if not is_weighted and self.steps * config.sampling.most_prompts <= len(rows):
+            self._warn(
+                f"data.curriculum has no effect until a prompt comes up again, and this run does "
+                f"not get through its {len(rows):,} rows. Raise steps, or set "
+                "sampling.replace_flat."
+            )
+        return Curriculum(rows, data_fingerprint(rows))
 
     def _early_prompts(self) -> Iterator[Prompt]:
         """The first rows' prompts, formatted but not tokenised, which would take long."""

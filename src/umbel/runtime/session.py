@@ -38,7 +38,7 @@ from umbel.store.baselines import (
     with_stage,
 )
 from umbel.store.checkpoints import Checkpoint, Checkpoints
-from umbel.store.folder import FINAL, METRICS, RunFolder, read_about
+from umbel.store.folder import FINAL, METRICS, UNSOLVED, RunFolder, read_about
 from umbel.store.logs import read_lines
 from umbel.system.atomic import WriteError, whole_folder
 from umbel.system.signals import uninterrupted
@@ -271,6 +271,8 @@ class Session:
 
     def _checkpoint(self) -> None:
         self.events.on_activity("saving")
+        if curriculum := self.inputs.curriculum:
+            self._world.on_main(lambda: self._folder.replace(UNSOLVED, curriculum.never_solved()))
         if self._state and (path := self._checkpoint_manager.save(self._state)):
             self._world.on_main(lambda: self.events.on_checkpoint(self.step, path))
 

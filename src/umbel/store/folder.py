@@ -22,9 +22,10 @@ from umbel.system.atomic import flush, remove, write_text, writing
 FORMAT_VERSION = 1
 ABOUT, CONFIG, FINAL, REPORT = "run.json", "config.toml", "final", "report.html"
 METRICS, COMPLETIONS, FINDINGS = LOGS = "metrics.jsonl", "completions.jsonl", "findings.jsonl"
+UNSOLVED = "unsolved.jsonl"
 CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
 ADAPTER_CONFIG = "adapter_config.json"  # PEFT's, beside an adapter's weights
-_RUN_FILES = ABOUT, CONFIG, *LOGS, FINAL, REPORT
+_RUN_FILES = ABOUT, CONFIG, *LOGS, UNSOLVED, FINAL, REPORT
 _RUN_PATTERNS = f"{CHECKPOINTS}/step-*", f"{TENSORBOARD}/events.out.tfevents.*"
 
 
@@ -96,9 +97,13 @@ class RunFolder:
 
     def append(self, name: str, lines: Iterable[Any]) -> None:
         self._open()
-        text = "".join(json.dumps(plain(line)) + "\n" for line in lines)
+        text = _json_lines(lines)
         with writing(self.path / name), (self.path / name).open("ab") as file:
             file.write(text.encode())
+
+    def replace(self, name: str, lines: Iterable[Any]) -> None:
+        self._open()
+        write_text(self.path / name, _json_lines(lines))
 
     def flush_logs(self) -> None:
         with writing(self.path):
@@ -160,6 +165,10 @@ class RunFolder:
                 raise InputError(
                     f"output: the run would replace its own {what}. Choose another folder."
                 )
+
+
+def _json_lines(lines: Iterable[Any]) -> str:
+    return "".join(json.dumps(plain(line)) + "\n" for line in lines)
 
 
 def read_about(path: Path) -> dict[str, Any]:

@@ -121,7 +121,8 @@ def _sample_groups(
         return list(map(inputs.reader.group, inputs.prompts.take(count or 64)))
     rows = sampling_rows(config.memory, components.weights.device)
     at_once = min(sampling.prompts, max(1, rows // sampling.group_size))
-    count = count or at_once * -(-_FEWEST_GROUPS // at_once)
+    sources = len(config.data.sources("train")) if config.data.is_mixture else 1
+    count = count or at_once * -(-_FEWEST_GROUPS * sources // at_once)
     groups: list[ScoredGroup] = []
     while missing := count - len(groups):
         groups += components.source.sample(min(at_once, missing), len(groups), state).groups

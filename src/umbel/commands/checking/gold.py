@@ -12,7 +12,7 @@ from umbel.data.conversations import all_text
 from umbel.errors import InputError, brief
 from umbel.evaluation.definition import definition
 from umbel.groups import Group, Prompt, Row, ScoredGroup
-from umbel.monitoring.metrics import mean_score, scores_of, zero_variance_share
+from umbel.monitoring.metrics import mean_score, scored_by, scores_of, zero_variance_share
 from umbel.rewards.builtin.base import Builtin
 from umbel.rewards.columns import MISSING, reach
 from umbel.rewards.reward import Reward
@@ -45,13 +45,14 @@ def probe_gold(groups: Sequence[ScoredGroup], prober: RewardProber) -> list[Gold
     """For each reward that has a gold column, and that the model earns nothing from."""
     found = []
     for reward in (each for each in prober.scorer.rewards if each.config.weight > 0):
-        earned = max(scores_of(groups, reward.name), default=0)
-        if earned > 0 or zero_variance_share(groups, reward.name) < 1:
+        own = scored_by(groups, reward.name)
+        earned = max(scores_of(own, reward.name), default=0)
+        if earned > 0 or zero_variance_share(own, reward.name) != 1:
             continue
         tries = (
-            _try(reward.name, column, form, groups, prober)
-            for column in _gold_columns(reward, groups)
-            for form in (*_FORMS, *_forms_asked_for(groups[0].prompt))
+            _try(reward.name, column, form, own, prober)
+            for column in _gold_columns(reward, own)
+            for form in (*_FORMS, *_forms_asked_for(own[0].prompt))
         )
         first = None
         for gold in filter(None, tries):

@@ -14,7 +14,13 @@ from umbel.errors import brief, either
 from umbel.groups import ScoredGroup
 from umbel.monitoring.diagnosis import advice
 from umbel.monitoring.diagnosis.termination import Termination
-from umbel.monitoring.metrics import pass_rate, scores_of, truncated_share, zero_variance_share
+from umbel.monitoring.metrics import (
+    pass_rate,
+    scored_by,
+    scores_of,
+    truncated_share,
+    zero_variance_share,
+)
 from umbel.rewards.scoring import Scorer
 
 
@@ -34,7 +40,9 @@ def signal_problems(
     """`indifferent` are the rewards that gave every trick what they gave the real answers."""
     by_reward = {gold.reward: gold for gold in golds}
     explained = [
-        _no_signal(config, name, groups, scorer, by_reward.get(name), name in indifferent)
+        _no_signal(
+            config, name, scored_by(groups, name), scorer, by_reward.get(name), name in indifferent
+        )
         for name, weight in scorer.weights.items()
         if weight and zero_variance_share(groups, name) == 1
     ]
@@ -63,7 +71,7 @@ def signal_problems(
     yield from (problem for problem, _ in explained)
     yield from nearly
     if config.trains_on_samples and zero_variance_share(groups, scorer.main) >= 0.75:
-        yield from _warm_start(groups, scorer, by_reward.get(scorer.main))
+        yield from _warm_start(scored_by(groups, scorer.main), scorer, by_reward.get(scorer.main))
 
 
 def example_problems(groups: Sequence[ScoredGroup]) -> Iterator[Problem]:
@@ -91,7 +99,7 @@ def _warm_start(
 def _nearly_saturated(
     config: Config, groups: Sequence[ScoredGroup], scorer: Scorer
 ) -> Iterator[Problem]:
-    passed = pass_rate(groups, scorer) or 0
+    passed = pass_rate(scored_by(groups, scorer.main), scorer) or 0
     if 0.7 <= zero_variance_share(groups, scorer.main) < 1 and passed >= 0.9:
         seen = f"reward {scorer.main!r} is already saturated: {passed:.0%} of completions pass."
         yield Problem(seen, advice.saturated_fix(config))

@@ -103,9 +103,7 @@ class Job:
             if held_out is None:
                 raise given.error("eval_strategy", "there is no eval_dataset. Pass one.")
         if isinstance(held_out, Mapping):
-            raise InputError(
-                "eval_dataset: umbel holds out one data set. Join these, or choose one."
-            )
+            held_out = [{"path": rows, "name": str(name)} for name, rows in held_out.items()]
         out.set("data.eval", held_out)
         translate_arguments(given, out)
         out.set("environment", self._environment(given))

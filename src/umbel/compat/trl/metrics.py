@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+from umbel.groups import ScoredGroup
 from umbel.monitoring.listener import Record
+from umbel.monitoring.metrics import by_source, group_metrics
 from umbel.objective.advantages import scored, spread
 from umbel.store.logs import Line
 from umbel.system.terminal import ConsolePrinter
@@ -36,7 +38,18 @@ def trl_metrics(lines: Sequence[Line]) -> dict[str, float]:
 
 def with_details(record: Record) -> Line:
     """The record's metrics, with those that TRL logs and `metrics.jsonl` does not keep."""
-    completions = [each for group in record.groups for each in group.completions]
+    details = _details(record.groups)
+    if record.split == "eval":  # TRL puts an evaluation set's name before each of its metrics
+        for source, groups in by_source(record.groups).items():
+            own = {k: v for k, v in group_metrics(groups).items() if not k.startswith("sources/")}
+            named = trl_metrics([own]) | _details(groups)
+            details |= {f"{source}_{name}": value for name, value in named.items()}
+    prefix = "eval/" * (record.split == "eval")
+    return {f"{prefix}logged/{name}": value for name, value in details.items()} | record.metrics
+
+
+def _details(groups: Sequence[ScoredGroup]) -> dict[str, float]:
+    completions = [each for group in groups for each in group.completions]
     sampled = [len(each.sampled_ids) for each in completions]
     ended = [len(each.sampled_ids) for each in completions if not each.truncated] or [0]
     details: dict[str, float] = {}
@@ -44,11 +57,10 @@ def with_details(record: Record) -> Line:
         details[f"completions/min_{kind}length"] = min(lengths, default=0)
         details[f"completions/max_{kind}length"] = max(lengths, default=0)
     details["completions/mean_terminated_length"] = fmean(ended)
-    for name in record.groups[0].rewards if record.groups else ():
-        if scores := scored([score for group in record.groups for score in group.rewards[name]]):
+    for name in groups[0].rewards if groups else ():
+        if scores := scored([score for group in groups for score in group.rewards[name]]):
             details[f"rewards/{name}/std"] = spread(scores)
-    prefix = "eval/" * (record.split == "eval")
-    return {f"{prefix}logged/{name}": value for name, value in details.items()} | record.metrics
+    return details
 
 
 def _failure_share(line: Line) -> Line:

@@ -87,13 +87,25 @@ def _evaluation(keys: Keys, out: Translation, updates: int) -> None:
     if out.settings["checkpoint"]["keep"] and keys["load_best_model_at_end"]:
         out.set("checkpoint.final", "best")
     metric = str(keys["metric_for_best_model"] or "loss").removeprefix("eval_")
-    if metric != "loss":
-        out.set("evaluation.metric", re.sub(r"^(rewards/.*)/mean$", r"\1", metric))
+    names = _evaluation_sets(out)
+    if metric not in ("loss", *(f"{name}_loss" for name in names)):
+        if own := [name for name in names if metric.startswith(f"{name}_")]:
+            metric = f"sources/{own[0]}/{metric.removeprefix(f'{own[0]}_')}"
+        out.set("evaluation.metric", re.sub(r"^((.*/)?rewards/.*)/mean$", r"\1", metric))
         out.set("evaluation.lower_is_better", keys.flag("greater_is_better") is False)
     elif out.settings["checkpoint"].get("final"):
         out.notes.append(
             "The best model is the one with the highest reward: GRPO's loss says nothing."
         )
+
+
+def _evaluation_sets(out: Translation) -> list[str]:
+    """The names in a dict of them, longest first."""
+    given = out.settings["data"].get("eval")
+    sources = [e for e in given if isinstance(e, dict)] if isinstance(given, list) else []
+    return sorted((each["name"] for each in sources if each.keys() == {"path", "name"}), key=len)[
+        ::-1
+    ]
 
 
 def _every(out: Translation, table: str, steps: float | None, updates: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from umbel.config import Config
 from umbel.groups import ScoredGroup
-from umbel.monitoring.diagnosis import reward_hacking, signal, stability, tools
+from umbel.monitoring.diagnosis import reward_hacking, signal, sources, stability, tools
 from umbel.monitoring.diagnosis.evidence import Evidence, Rule
 from umbel.monitoring.diagnosis.termination import Termination
 from umbel.monitoring.listener import Finding
@@ -27,12 +27,14 @@ _ROLLOUT_RULES: tuple[Rule, ...] = (
     reward_hacking.main_reward_not_improving,
     reward_hacking.length,
     reward_hacking.repetition,
+    sources.worse_in_training,
     tools.unused,
     tools.failing,
     tools.out_of_turns,
     tools.environment_failing,
 )
-_SCORE_KINDS = "no_signal", "saturated", "hacking"  # may be raised again after a new baseline
+# These may be raised again after a new baseline.
+_SCORE_KINDS = "no_signal", "saturated", "hacking", "source_worse"
 
 
 class Diagnosis:
@@ -61,8 +63,10 @@ class Diagnosis:
             rules = (signal.offline_no_signal,) if config.offline else _ROLLOUT_RULES
             rules = () if config.supervised else rules
             found = [finding for rule in rules + _UPDATE_RULES for finding in rule(evidence)]
-        elif config.trains_on_samples:
-            found = list(reward_hacking.held_out_not_improving(evidence, line))
+        elif evidence.whole_run.steps:
+            found = list(sources.worse_held_out(evidence, line))
+            if config.trains_on_samples:
+                found += reward_hacking.held_out_not_improving(evidence, line)
         new = []
         for finding in found:
             key = finding.kind, finding.subject

@@ -14,11 +14,12 @@ from umbel.monitoring.report.curves import curves, held_out_scale, score_curves
 from umbel.monitoring.verdict import Verdict, measures, reward_changes, verdict
 from umbel.store.baselines import best_value, comparable, is_score, stages_of, training_stage
 from umbel.store.checkpoints import Checkpoints
-from umbel.store.folder import COMPLETIONS, FINDINGS, METRICS, read_about, read_settings
+from umbel.store.folder import COMPLETIONS, FINDINGS, METRICS, UNSOLVED, read_about, read_settings
 from umbel.store.logs import Line, is_evaluation, lines_of_step, read_lines, total_seconds
 from umbel.system.terminal import printable
 
 _STEPS, _GROUPS_A_STEP, _COMPLETIONS_A_GROUP, _HELD_OUT_PROMPTS = 40, 4, 16, 64
+_UNSOLVED_PROMPTS = 50
 _CHARACTERS = 3000  # of one text
 _TURNS, _EPISODE_CHARACTERS = 40, 6000
 
@@ -80,6 +81,7 @@ def run_contents(path: Path) -> dict[str, Any]:
             for line in _spread_out(steps, _STEPS)
             for group in _training_groups(path, line["step"])
         ],
+        "unsolved": _unsolved(path),
         "settings": {key: printable(format_value(value)) for key, value in flattened(settings)},
     }
 
@@ -98,6 +100,20 @@ def _best(path: Path, lines: Sequence[Line]) -> list[str]:
     where = f"{best.path.parent.name}/{best.path.name}"
     text = f"The best checkpoint is {where}, with {best.state['metric']} {value:.3f}. {caveat}"
     return [printable(text.strip())]
+
+
+def _unsolved(path: Path) -> Line:
+    lines = read_lines(path / UNSOLVED)
+    rows = [
+        [
+            _text(line["place"]),
+            line["groups"],
+            _text("\n".join(f"{name}: {value}" for name, value in line["row"].items()), 1000),
+            _text(line["answer"]),
+        ]
+        for line in islice(lines, _UNSOLVED_PROMPTS)
+    ]
+    return {"rows": rows, "count": len(rows) + sum(1 for _ in lines)}
 
 
 def _spread_out(lines: Sequence[Line], count: int) -> Sequence[Line]:

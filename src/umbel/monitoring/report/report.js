@@ -152,11 +152,12 @@
     const keys = runs.flatMap((run) => run.scores.flatMap((stretch) => Object.keys(stretch.curves)));
     const own = (prefix) => [...new Set(keys.filter((key) => key.startsWith(prefix)))];
     const rewards = own("rewards/").length > 1 ? own("rewards/") : [];
+    const sources = own("sources/").filter((key) => key.endsWith("/reward"));
     const left = offline ? ["reward", "length", "truncated"] : runs.some((run) => run.supervised) ? [] : ["loss"];
     const [first, ...rest] = Object.keys(TITLES).filter((key) => !left.includes(key) && linesOf(key).length);
     const grid = make("div.charts");
     if (first) main.append(make("h2", "Curves"), grid);
-    for (const key of first ? [first, ...rewards, ...own("sources/"), ...rest, ...own("logged/")] : []) {
+    for (const key of first ? [first, ...rewards, ...sources, ...rest, ...own("logged/")] : []) {
       for (const lines of apart(linesOf(key))) {
         const box = make("div");
         grid.append(make("div.card", make("h3", TITLES[key] ?? key), box));
@@ -259,6 +260,18 @@
     );
   }
 
+  function unsolved(main) {
+    for (const { name, unsolved: { rows, count } } of runs.filter((run) => run.unsolved.count)) {
+      const shown = rows.map(([place, groups, row, answer]) => [place, `${groups}`, make("td", make("pre", row)), make("td", make("pre", answer))]);
+      const more = count > rows.length ? ` These are ${rows.length} of the ${count} in unsolved.jsonl.` : "";
+      main.append(
+        make("h2", several ? `Never solved in ${name}` : "Never solved"),
+        make("p.soft", `No completion for these prompts has passed. Look for a wrong gold answer.${more}`),
+        make("div.card.unsolved", table(["Place", "Groups", "Row", "The commonest answer ends"], shown)),
+      );
+    }
+  }
+
   function paired(main) {
     for (const { text, rows, caveat } of JSON.parse(document.getElementById("paired").textContent)) {
       const measures = rows.length ? [table(rows[0], rows.slice(1)), make("p.soft", caveat)] : [];
@@ -279,5 +292,5 @@
   const main = document.querySelector("main");
   main.append(make("h1", runs.map((run) => run.name).join(" and ")), ...runs.flatMap(verdict));
   if (main.dataset.notice) main.append(make("div.card.notice", make("p", main.dataset.notice)));
-  for (const section of [paired, charts, heldOut, trainingGroups, settings]) section(main);
+  for (const section of [paired, charts, heldOut, trainingGroups, unsolved, settings]) section(main);
 })();
