@@ -61,12 +61,13 @@ def test_a_run_goes_on_where_every_prompt_is_flat(keys):
 
 
 def test_sources_keep_their_shares(keys):
-    train = [{"path": ROWS[:2], "weight": 1}, {"path": ROWS[1:], "weight": 1, "system": "Be"}]
-    run = umbel.train(keys | {"data": {"train": train, "curriculum": True}}, steps=40)
-    second = [
-        line["row"]["kind"] for line in run.completions if line["prompt"][0]["role"] == "system"
+    train = [
+        {"path": ROWS[:2], "weight": 1},
+        {"path": ROWS[1:], "weight": 1, "prompt": "2 {prompt}"},
     ]
-    assert len(second) == 20 and second.count("open") == 8
+    run = umbel.train(keys | {"data": {"train": train, "curriculum": True}}, steps=40)
+    second = [line["row"]["kind"] for line in run.completions if line["prompt"].startswith("2")]
+    assert len(second) == 20 and second.count("open") == 9  # of 4 without it
 
 
 def test_it_resumes_exactly_also_with_dynamic_sampling(keys):
@@ -99,7 +100,7 @@ def test_the_report_lists_the_prompts_that_were_never_solved(keys, open_page):  
 
 def test_it_says_where_it_can_have_no_effect(keys, capsys):
     umbel.train(keys, steps=6)
-    assert "data.curriculum has no effect" in capsys.readouterr().err
+    assert "data.curriculum has no effect" in capsys.readouterr().out
     keys["data"] |= {"train": iter(ROWS)}
     with pytest.raises(InputError, match=r"data.curriculum: a stream"):
         umbel.train(keys, output="other")

@@ -108,3 +108,7 @@ def test_held_out_prompts_that_are_trained_on_are_reported_once(settings, capsys
 def test_a_setting_that_cannot_work_is_refused(settings, keys, message):
     with pytest.raises(umbel.InputError, match=message):
         umbel.train(settings, **keys)
+
+
+def test_equal_scores_whose_sums_round_differently_have_no_interval():
+    assert estimate([[-0.1] * 3, [-0.1] * 7, []]) == pytest.approx((-0.1,) * 3)

@@ -59,9 +59,9 @@ def test_every_step_has_each_sources_share_and_each_source_its_own_epochs(keys):
 def test_a_weight_is_by_default_the_size_which_is_said_if_another_has_one(keys, capsys):
     rows = drawn(umbel.train(keys | {"data": {"train": sources()}}, steps=9))
     assert sorted(map(str, rows)) == sorted(map(str, words() + numbers()))
-    assert "weight" not in capsys.readouterr().err
+    assert "weight is not set" not in capsys.readouterr().out
     umbel.train(keys | {"data": {"train": sources({"weight": 10})}}, output="other")
-    assert "30, which makes 75.0% of the prompts" in " ".join(capsys.readouterr().err.split())
+    assert "30, which makes 75.0% of the prompts" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_reward_sees_only_its_sources_and_is_judged_only_on_them(keys):
@@ -93,19 +93,20 @@ def test_each_source_is_held_out_by_itself_and_a_small_one_is_not_crowded_out(ke
 
 def test_a_source_that_gets_worse_while_the_mean_rises_is_a_finding(keys, capsys):
     def no_letters(completion):
-        return 0.3 * (1 - letter_share([completion])[0])
+        return -0.1 * letter_share([completion])[0]
 
-    train = sources({"weight": 7}, {"weight": 1, "rewards": ["no_letters"]})
+    train = sources({"weight": 3}, {"weight": 1, "rewards": ["no_letters"]})
     held_out = [{key: each[key] for key in ("path", "name", "prompt")} for each in train]
     held_out[1]["path"] = numbers(6)
     keys |= {"rewards": [letter_share, no_letters], "data": {"train": train, "eval": held_out}}
-    run = umbel.train(keys, steps=15)
+    keys["objective"] = {"scale": "none"}  # so that the small reward loses
+    run = umbel.train(keys, steps=20)
     last = run.metrics[-1]
     assert last["eval/high/change/sources/numbers/reward"] < 0 < last["eval/low/change"]
     assert last["eval/sources/numbers/reward"] == pytest.approx(last["eval/rewards/no_letters"])
     (finding,) = (each for each in run.findings if each["kind"] == "source_worse")
     assert finding["subject"] == "numbers" and "data.train.1.weight" in finding["fix"].lower()
-    printed = capsys.readouterr().err
+    printed = capsys.readouterr().out
     assert "On words, reward rose" in printed and "On numbers, reward fell" in printed
     unchecked = umbel.train(keys | {"data": {"train": train}}, steps=30, output="unchecked")
     assert [f["subject"] for f in unchecked.findings if f["kind"] == "source_worse"] == ["numbers"]
@@ -140,7 +141,7 @@ def test_an_environments_own_reward_counts_whatever_its_source_lists(keys):
 
 
 def test_check_tries_every_source_and_blames_the_right_reward(keys):
-    train = sources({"weight": 100}, {"weight": 1, "rewards": ["exact"]})
+    train = sources({"weight": 100}, {"weight": 1, "rewards": ["exact"], "prompt": "guess"})
     keys |= {"data": {"train": train}}
     keys["rewards"] = [letter_share, {"use": "exact", "options": {"column": "number"}}]
     seen = [problem.seen for problem in umbel.check(keys).problems]

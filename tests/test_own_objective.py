@@ -50,7 +50,7 @@ def test_a_builtin_given_as_ones_own_trains_the_same(settings, builtin, own):
 def test_entropy_and_the_reference_reach_a_loss_also_where_the_advantage_is_zero(settings):
     def loss(policy_logprobs, ratio, advantages, reference_logprobs, entropy):
         gap = reference_logprobs - policy_logprobs
-        return -ratio * advantages + 0.5 * (gap.exp() - gap - 1) - 0.2 * entropy, {"gap": gap}
+        return ratio * (0.5 * (gap.exp() - gap - 1) - advantages) - 0.2 * entropy, {"gap": gap}
 
     def half_flat(completion, answer):
         return len(set(completion)) * (int(answer) % 2)

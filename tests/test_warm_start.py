@@ -156,7 +156,7 @@ def test_it_learns_and_says_so_by_the_held_out_loss(keys, capsys):
     run = umbel.train(keys, data={"eval_share": 3}, steps=12)
     before, after = (line["eval/loss"] for line in run.metrics if "eval/loss" in line)
     assert after < before / 2
-    assert "Held-out loss fell" in capsys.readouterr().err
+    assert "Held-out loss fell" in capsys.readouterr().out
     assert not run.findings
 
 

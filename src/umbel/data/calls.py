@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from umbel.errors import first_line
+from umbel.errors import InputError, brief, first_line
 
 Schemas = Sequence[Mapping[str, Any]]  # each {"type": "function", "function": {...}}
 UNREADABLE = ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError
@@ -78,6 +78,22 @@ def calls_in(value: Any) -> list[Call]:
     if not isinstance(arguments, Mapping):
         return [malformed("its arguments are not an object", name)]
     return [Call(name, dict(arguments))]
+
+
+def with_read_calls(turn: dict[str, Any], place: str) -> dict[str, Any]:
+    """Data sets often hold a call's arguments as JSON in a string, which templates would quote."""
+    if not (listed := turn.get("tool_calls")):
+        return {key: value for key, value in turn.items() if key != "tool_calls"}
+    entries = []
+    for entry in listed if isinstance(listed, list) else [listed]:
+        call = calls_in(entry)[0]
+        if call.error:
+            raise InputError(
+                f"{place}: cannot read the call {brief(entry)}. Write "
+                '{"function": {"name": "...", "arguments": {...}}}.'
+            )
+        entries.append(call.entry | ({"id": entry["id"]} if "id" in entry else {}))
+    return turn | {"tool_calls": entries}
 
 
 def json_calls(text: str) -> list[Call]:

@@ -10,13 +10,13 @@ from itertools import groupby
 from typing import Any
 
 from umbel.config.data import DataConfig
-from umbel.data.calls import calls_in
+from umbel.data.calls import with_read_calls
 from umbel.data.chat import Chat, Dialogue
 from umbel.data.conversations import as_turns, text_of
 from umbel.data.prompts import LengthLimit
 from umbel.data.scored import Cutter
 from umbel.data.targets import check_turns
-from umbel.errors import InputError, brief
+from umbel.errors import InputError
 from umbel.groups import Completion, Messages, Prompt, ScoredGroup
 
 _REASONING = "reasoning_content", "reasoning", "thinking"
@@ -71,7 +71,7 @@ class ExampleReader:
         turn: dict[str, Any] = {}
         for is_own, run in groupby(turns, lambda each: each["role"] == "assistant"):
             if is_own:
-                turn = _with_read_calls(next(run), dialogue.prompt.place)
+                turn = _with_call_ids(with_read_calls(next(run), dialogue.prompt.place))
                 piece = dialogue.written(turn, ids)
                 self._note_lost_reasoning(turn, dialogue.decode(piece))
             else:
@@ -89,17 +89,7 @@ class ExampleReader:
                 )
 
 
-def _with_read_calls(turn: dict[str, Any], place: str) -> dict[str, Any]:
-    """Data sets often hold a call's arguments as JSON in a string, which templates would quote."""
-    if not (listed := turn.get("tool_calls")):
-        return {key: value for key, value in turn.items() if key != "tool_calls"}
-    entries = []
-    for number, entry in enumerate(listed if isinstance(listed, list) else [listed]):
-        call = calls_in(entry)[0]
-        if call.error:
-            raise InputError(
-                f"{place}: cannot read the call {brief(entry)}. Write "
-                '{"function": {"name": "...", "arguments": {...}}}.'
-            )
-        entries.append(call.entry | {"id": f"call{number:05}"})  # as in an episode
-    return turn | {"tool_calls": entries}
+def _with_call_ids(turn: dict[str, Any]) -> dict[str, Any]:
+    """Those that calls have in an episode."""
+    calls = [each | {"id": f"call{n:05}"} for n, each in enumerate(turn.get("tool_calls", ()))]
+    return turn | {"tool_calls": calls} if calls else turn

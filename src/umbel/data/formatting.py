@@ -6,6 +6,7 @@ from typing import Any
 from umbel.config.data import DataConfig, LastTurn, MessageConfig
 from umbel.config.environment import EnvironmentConfig
 from umbel.data.answer_leaks import is_gold_name
+from umbel.data.calls import with_read_calls
 from umbel.data.conversations import as_messages, as_turns, content_text, is_left_open, text_of
 from umbel.data.rows import Rows
 from umbel.data.templates import Template, placeholders
@@ -91,7 +92,10 @@ class PromptFormatter:
         if self._asked and all(_is_empty(row[column]) for column in self._asked):
             raise InputError(f"{place}: the prompt is empty, as {self._asked[0]!r} is. {_FIX}")
         system = self._system.fill(row, place) if self._system else None
-        return _checked(self._prompt(row, place), place), system
+        prompt = _checked(self._prompt(row, place), place)
+        if self._whole and not isinstance(prompt, str):
+            prompt = [with_read_calls(turn, place) for turn in prompt]
+        return prompt, system
 
     def answer(self, row: Row) -> str | None:
         """The last turn of the row's conversation, if that is kept from the model."""

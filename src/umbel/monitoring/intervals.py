@@ -29,7 +29,7 @@ def estimate(by_prompt: ByPrompt) -> Estimate:
         lowest, highest = 0, 1
     span, variance = highest - lowest, _variance_of_mean(_deviations(by_prompt))
     share = (mean - lowest) / span if span else 0.5
-    if 0 < share < 1 and variance <= (1e-12 * span) ** 2:
+    if not span or (0 < share < 1 and variance <= (1e-12 * span) ** 2):
         return Estimate(mean, mean, mean)
     size = share * (1 - share) * span**2 / variance if 0 < share < 1 else count
     weight = _quantile(count) ** 2 / size

@@ -243,14 +243,15 @@ class TrainingInputs(Inputs):
                 )
 
     def _curriculum(self) -> Curriculum:
-        rows, config = self.rows["train"], self._config
+        rows, sampling = self.rows["train"], self._config.sampling
         if rows.is_stream:
             raise InputError(
                 "data.curriculum: a stream's rows have no numbers to be remembered by. Read it "
                 "without `streaming`, or remove the curriculum."
             )
         is_weighted = any(source.config.weight for source in rows.sources)
-        if not is_weighted and self.steps * config.sampling.most_prompts <= len(rows):
+        most = sampling.most_prompts if sampling.replace_flat else sampling.prompts
+        if not is_weighted and self.steps * most <= len(rows):
             self._warn(
                 f"data.curriculum has no effect until a prompt comes up again, and this run does "
                 f"not get through its {len(rows):,} rows. Raise steps, or set "
