@@ -133,6 +133,14 @@ def story(draw: Random) -> Row:
     return dict.fromkeys(("answer", "target"), f"{working}\n#### {value}") | {"question": question}
 
 
+def hard_story(draw: Random) -> Row:
+    """A product of two three-digit numbers, which such a model cannot compute."""
+    form = draw.choice([form for form, sign in _STORIES if sign == "*"])
+    x, y = draw.sample(range(111, 1000), 2)
+    question = form.format(A=draw.choice(_NAMES), T=draw.choice(_THINGS), x=x, y=y)
+    return {"question": question, "answer": f"{x} * {y} = {x * y}\n#### {x * y}"}
+
+
 def equation(draw: Random) -> Row:
     problem, working, value = _one_step(draw, _SUMS, 20)
     solution = f"{working}\n\\boxed{{{value}}}"
