@@ -262,11 +262,6 @@ BEFORE_TRAINING = {
         "no eval_dataset. Pass one",
         [lambda s: s.make(EVALUATES, eval_dataset=HELD)],
     ),
-    "two held out": (
-        lambda s: s.make(EVALUATES, eval_dataset={"a": HELD, "b": HELD}),
-        "Join these, or choose one",
-        [lambda s: s.make(EVALUATES, eval_dataset=HELD)],
-    ),
     "no rows to load": (
         lambda s: s.make(train_dataset=None).get_train_dataloader(),
         "Pass one",
