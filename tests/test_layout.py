@@ -12,7 +12,7 @@ from umbel.system.importing import import_object
 ROOT = Path(umbel.__file__).parent
 # A part imports only from the lines above its own.
 LAYERS = """
-_version errors groups
+_version errors groups images
 system native recipes
 config sentences sandbox
 store data objective

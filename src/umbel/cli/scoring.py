@@ -75,7 +75,14 @@ def _write_groups(
         raise InputError("data.train: a stream may never end. Say how many rows with --limit.")
     total = most if most and rows.is_stream else min(most or len(rows), len(rows))
     prompts.check_first(1)
-    with loaded(config, inputs.tokenizer, inputs.adapter, notes.warn, target.checkpoint) as model:
+    with loaded(
+        config,
+        inputs.tokenizer,
+        inputs.adapter,
+        notes.warn,
+        target.checkpoint,
+        images=inputs.images,
+    ) as model:
         weights = Replicas(World(notes.warn), model.network, model.policy)
         rollout = inputs.rollout(DistributedEngine(model.engine, weights), weights)
         while taken := prompts.take_distinct(min(_GROUPS_AT_ONCE, total - written)):

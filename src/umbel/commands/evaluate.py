@@ -54,7 +54,14 @@ def evaluate_stored(target: Target, config: Config, notes: ConsolePrinter) -> Ev
         if not inputs.held_out:
             raise InputError("data.eval: none of its sources could be read. Name a local file.")
         model = stack.enter_context(
-            loaded(config, inputs.tokenizer, inputs.adapter, notes.warn, target.checkpoint)
+            loaded(
+                config,
+                inputs.tokenizer,
+                inputs.adapter,
+                notes.warn,
+                target.checkpoint,
+                images=inputs.images,
+            )
         )
         notes.say(model.summary, "dim")
         weights = Replicas(World(notes.warn), model.network, model.policy)

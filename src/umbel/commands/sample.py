@@ -14,14 +14,14 @@ from umbel.distributed.world import World
 from umbel.environments.loading import Environments
 from umbel.errors import InputError
 from umbel.groups import Completion, Group, Messages, Prompt, Row
-from umbel.model.loading import context_tokens
+from umbel.model.loading import context_tokens, load_architecture
 from umbel.rewards.arguments import TrainerState
 from umbel.rewards.scoring import Scorer
 from umbel.rollouts.choosing import make_rollout
 from umbel.rollouts.distributed import DistributedEngine
 from umbel.rollouts.openings import Openings
 from umbel.rollouts.rollout import RolloutParts
-from umbel.runtime.loaded import adapter_for, loaded, tokenizer_for
+from umbel.runtime.loaded import adapter_for, images_for, loaded, tokenizer_for
 from umbel.sampling.engine import Request
 from umbel.store.targets import Target
 from umbel.system.randomness import Stream
@@ -33,11 +33,14 @@ Answer = Callable[[Mapping[str, str | Messages | Row], int | None], list[Complet
 @contextmanager
 def answering(target: Target, config: Config, warn: Callable[[str], None]) -> Iterator[Answer]:
     tokenizer, data = tokenizer_for(config), config.data
-    encoder = Encoder(tokenizer, data.chat, data.chat_template_args, target.started, warn)
+    images, variables = images_for(config, load_architecture(config.model)), data.chat_template_args
+    encoder = Encoder(tokenizer, data.chat, variables, target.started, warn, images)
+    adapter = adapter_for(config, warn)
     with (
         closing(Environments(config, warn)) as environments,
-        loaded(config, tokenizer, adapter_for(config, warn), warn, target.checkpoint) as model,
+        loaded(config, tokenizer, adapter, warn, target.checkpoint, images=images) as model,
     ):
+        environments.images = images
         context = context_tokens(model.network.model.config)
         weights = Replicas(World(warn), model.network, model.policy)
         engine = DistributedEngine(model.engine, weights)
@@ -75,4 +78,4 @@ def _prompt(asked: Any, place: str, config: Config, encoder: Encoder) -> Prompt:
     last_turn = data.last_turn if is_row else "prompt"
     empty = empty_prompt(data, config.environment)
     formatter = PromptFormatter(template, data.system, list(row), last_turn, empty=empty)
-    return encoder.encode(*formatter.format(row, place), row, place)
+    return encoder.encode_row(formatter, row, place)

@@ -156,6 +156,10 @@ class DataConfig(Table):
     part of the `prompt`. See [Conversations](data.md#conversations)."""
     ignore_columns: Strings = Field(default=[])
     """Columns of images, sound or tools to train without. Rewards still get them."""
+    image_urls: bool = False
+    """Fetch [images](images.md) that the data or a tool names by URL."""
+    max_image_pixels: Int = Field(default=64_000_000, ge=1)
+    """A larger image is an error, and is not decoded."""
     workers: Int | None = Field(default=None, ge=1)
     """Run `transform` in this many processes."""
     chat: Literal["auto", "messages"] | bool = "auto"

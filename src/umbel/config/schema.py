@@ -42,6 +42,10 @@ class ModelConfig(Table):
     """Hold the base weights in fewer bits, under `lora`. Needs the extra `bitsandbytes`."""
     fast_path: bool = True
     """`false` samples and trains with the model's own forward pass on padded rows."""
+    train_vision: bool = False
+    """Also train the [vision tower](images.md#the-vision-tower) and its projector."""
+    processor_options: Keywords = Field(default={})
+    """For the image processor, as in `{ do_image_splitting = false }`."""
 
     @property
     def has_adapter(self) -> bool:

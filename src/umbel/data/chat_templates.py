@@ -5,7 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from difflib import get_close_matches
 from functools import cached_property
@@ -16,9 +16,11 @@ from jinja2 import TemplateError
 
 from umbel.data.calls import SAMPLE_TOOL, Call, Schemas
 from umbel.data.conversations import content_text, text_of
+from umbel.data.image_processor import ImageProcessor
 from umbel.data.plain_format import as_text
 from umbel.errors import InputError, suggestion
 from umbel.groups import Messages
+from umbel.images import Image, split_at_images
 from umbel.system.textfiles import open_text
 
 _REFUSALS = TemplateError, TypeError, ValueError
@@ -58,10 +60,16 @@ def with_chat_template(tokenizer: Any, choice: str | None, load: Callable[[str],
 
 class ChatRenderer:
     def __init__(
-        self, tokenizer: Any, variables: dict[str, Any], now: datetime, template: str | None = None
+        self,
+        tokenizer: Any,
+        variables: dict[str, Any],
+        now: datetime,
+        template: str | None = None,
+        images: ImageProcessor | None = None,
     ) -> None:
         """`template` names one of the tokenizer's."""
         self._tokenizer, self._variables, self._now = tokenizer, variables, now
+        self._images = images
         self.template = _with_date(tokenizer, now, template)
 
     def with_tools(self, schemas: Schemas) -> "ChatRenderer":
@@ -106,7 +114,7 @@ class ChatRenderer:
     def _for_tools(self) -> "ChatRenderer":
         named = self._tokenizer.chat_template
         name = "tool_use" if isinstance(named, dict) and "tool_use" in named else None
-        renderer = ChatRenderer(self._tokenizer, self._variables, self._now, name)
+        renderer = ChatRenderer(self._tokenizer, self._variables, self._now, name, self._images)
         renderer._variables = self._variables | {"tools": [SAMPLE_TOOL]}
         renderer.writes_calls, renderer._reads_text, renderer._reads_parts  # noqa: B018 (once)
         return renderer
@@ -165,6 +173,46 @@ class ChatRenderer:
         return ""
 
     def _apply(self, messages: Messages, asks: bool = True, prefilled: bool = False) -> str:
+        """An image goes to the template as a part of its own, and is then its mark again."""
+        pieces = (piece for each in messages for piece in split_at_images(text_of(each)))
+        marks = [piece.mark for piece in pieces if isinstance(piece, Image)]
+        if not marks or not self._images:
+            return self._applied(messages, asks, prefilled)
+        token = self._images.token
+        # Many templates write images only in a user's turn, and some not at all.
+        for roles in ({each["role"] for each in messages}, {"user"}, set()):
+            typed = [self._with_images(each, each["role"] in roles) for each in messages]
+            with suppress(*_REFUSALS) if roles else nullcontext():
+                first, *later = self._applied(typed, asks, prefilled).split(token)
+                if len(later) == len(marks) and not (roles and self._image_text is None):
+                    return first + "".join(a + b for a, b in zip(marks, later, strict=True))
+        raise ValueError(f"it does not keep one {token} for each image")
+
+    def _with_images(self, message: dict[str, Any], as_parts: bool) -> dict[str, Any]:
+        content = message.get("content")
+        texts = map(content_text, content if isinstance(content, list) else [content])
+        pieces = [piece for text in texts for piece in split_at_images(text or "")]
+        if all(isinstance(piece, str) for piece in pieces):
+            return message
+        if as_parts and message["role"] != "tool":
+            parts = [_part(p) if isinstance(p, str) else {"type": "image"} for p in pieces]
+            return message | {"content": parts}
+        assert self._images
+        written = self._image_text or self._images.token
+        text = "".join(piece if isinstance(piece, str) else written for piece in pieces)
+        return self._adapted(message | {"content": text})
+
+    @cached_property
+    def _image_text(self) -> str | None:
+        """What the template writes for an image between two words, if it writes its token."""
+        found = self._probe([_part(MARK), {"type": "image"}, _part(MARK)]).split(MARK)
+        return (
+            found[1]
+            if len(found) == 3 and self._images and self._images.token in found[1]
+            else None
+        )
+
+    def _applied(self, messages: Messages, asks: bool, prefilled: bool) -> str:
         return self._tokenizer.apply_chat_template(
             messages,
             chat_template=self.template,

@@ -69,7 +69,18 @@ def content_text(content: Any) -> str | None:
 
 
 def text_of(message: Mapping[str, Any]) -> str:
-    return content_text(message.get("content")) or ""
+    return content_text(without_images(message.get("content"))) or ""
+
+
+def is_image_block(part: Any) -> bool:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    return kind in ("image", "image_url", "input_image")
+
+
+def without_images(content: Any) -> Any:
+    if not isinstance(content, list | tuple):
+        return content
+    return [part for part in content if not is_image_block(part)]
 
 
 def as_turns(prompt: str | Messages) -> Messages:

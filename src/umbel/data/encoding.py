@@ -7,6 +7,9 @@ from typing import Any, Literal
 from umbel.data.calls import Schemas
 from umbel.data.chat_templates import ChatRenderer, check_variables
 from umbel.data.conversations import as_turns
+from umbel.data.formatting import PromptFormatter
+from umbel.data.image_processor import ImageError
+from umbel.data.image_rows import NO_IMAGES, RowImages
 from umbel.data.literal import LiteralTokenizer, unmarked
 from umbel.errors import InputError
 from umbel.groups import Messages, Prompt, Row
@@ -20,9 +23,11 @@ class Encoder:
         template_args: dict[str, Any],
         now: datetime,
         warn: Callable[[str], None] = lambda _text: None,
+        images: RowImages = NO_IMAGES,
     ) -> None:
         """`now` is the date for chat templates that print one, so that it holds for the run."""
-        self.tokenizer, self.literal = tokenizer, LiteralTokenizer(tokenizer)
+        self.tokenizer, self.literal = tokenizer, LiteralTokenizer(tokenizer, images.processor)
+        self._row_images = images
         self._has_template = bool(tokenizer.chat_template)
         self._chat = self._has_template if isinstance(chat, str) else chat
         self._text_is_a_turn = self._chat and chat != "messages"
@@ -31,7 +36,11 @@ class Encoder:
                 "data.chat: it is true, but the tokenizer has no chat template. "
                 "Remove the key, or use an instruction-tuned model."
             )
-        self.renderer = ChatRenderer(tokenizer, template_args, now) if self._chat else None
+        self.renderer = (
+            ChatRenderer(tokenizer, template_args, now, images=images.processor)
+            if self._chat
+            else None
+        )
         check_variables([*template_args], self.renderer.template if self.renderer else "", warn)
         self._opening_ids = self._opening()
 
@@ -59,6 +68,11 @@ class Encoder:
         if not ids:
             raise InputError(f"{place}: the prompt has no tokens. Fill it in or remove the row.")
         return Prompt(row, place, given, with_system, unmarked(text), tuple(ids))
+
+    def encode_row(self, formatter: PromptFormatter, row: Row, place: str) -> Prompt:
+        given, system = formatter.format(row, place)
+        attached = self._row_images.attach(given, row, place, formatter.columns)
+        return self.encode(attached.prompt, system, row, place)
 
     def _add_system(self, given: str | Messages, system: str | None, place: str) -> str | Messages:
         if system is None:
@@ -90,7 +104,10 @@ class Encoder:
             raise InputError(
                 f"{place}: the prompt holds half a character, {text[error.start]!r}. Remove it."
             ) from None
-        return self.literal.encode(text)
+        try:
+            return self.literal.encode(text)
+        except ImageError as error:
+            raise InputError(f"{place}: {error}") from None
 
     def _opening(self) -> list[int]:
         """The special tokens, such as BOS, that the tokenizer puts in front of any text."""

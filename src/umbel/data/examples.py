@@ -12,7 +12,7 @@ from typing import Any
 from umbel.config.data import DataConfig
 from umbel.data.calls import with_read_calls
 from umbel.data.chat import Chat, Dialogue
-from umbel.data.conversations import as_turns, text_of
+from umbel.data.conversations import as_turns, text_of, without_images
 from umbel.data.prompts import LengthLimit
 from umbel.data.scored import Cutter
 from umbel.data.targets import check_turns
@@ -51,6 +51,11 @@ class ExampleReader:
         while turns[0]["role"] != "assistant":
             head = [*as_turns(head), turns.pop(0)]
         check_turns(turns, prompt.place)
+        if any(without_images(each.get("content")) != each.get("content") for each in turns):
+            raise InputError(
+                f"{prompt.place}: an image follows the last user's turn, but a warm start reads "
+                "images only up to there. Move it into a user's turn."
+            )
         has_calls = any(turn.get("tool_calls") for turn in turns)
         opened = replace(prompt, with_system=head)
         dialogue = self._chat_for(prompt).begin(opened, prompt.tools, has_calls=has_calls)

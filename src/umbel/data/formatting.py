@@ -7,7 +7,15 @@ from umbel.config.data import DataConfig, LastTurn, MessageConfig
 from umbel.config.environment import EnvironmentConfig
 from umbel.data.answer_leaks import is_gold_name
 from umbel.data.calls import with_read_calls
-from umbel.data.conversations import as_messages, as_turns, content_text, is_left_open, text_of
+from umbel.data.conversations import (
+    as_messages,
+    as_turns,
+    content_text,
+    is_image_block,
+    is_left_open,
+    text_of,
+    without_images,
+)
 from umbel.data.rows import Rows
 from umbel.data.templates import Template, placeholders
 from umbel.errors import InputError, brief
@@ -220,18 +228,20 @@ def _checked(prompt: Any, place: str) -> str | Messages:
         if not (text := content_text(prompt)):
             raise InputError(f"{place}: the prompt is empty. {_FIX}")
         return text
+    if is_parts and any(map(is_image_block, prompt)):
+        prompt = [{"role": "user", "content": prompt}]
     if not (messages := as_messages(prompt)):
         raise InputError(
             f"{place}: the prompt is {brief(prompt)}. Make it text, or a list of messages such as "
             '[{"role": "user", "content": "..."}]. A template such as "{column_1}" picks a cell.'
         )
     for number, message in enumerate(messages, 1):
-        content = message.get("content")
+        content = without_images(message.get("content"))
         if content_text(content) is None and (content or not message.get("tool_calls")):
             cause = "no content" if content is None else f"the content {brief(content)}"
             raise InputError(
-                f"{place}: message {number} has {cause}, but umbel gives the model only text, and "
-                "no images or sound. Make it text, or remove the row."
+                f"{place}: message {number} has {cause}, but umbel gives the model only text and "
+                "images. Make it text, or remove the row."
             )
     if not any(map(text_of, messages)):
         raise InputError(f"{place}: the prompt is empty, as all its messages are. {_FIX}")

@@ -9,6 +9,9 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
+from umbel.data.image_processor import ImageProcessor
+from umbel.images import split_at_images
+
 # No output can hold them, as it cannot know them. They never reach the model.
 _OPEN, _CLOSE = (f"UMBEL{secrets.token_hex(8)}{side}" for side in "AZ")
 _MARKED = re.compile(f"{_OPEN}(.*?)(?:{_CLOSE}|\\Z)", re.DOTALL)
@@ -16,6 +19,10 @@ _MARKED = re.compile(f"{_OPEN}(.*?)(?:{_CLOSE}|\\Z)", re.DOTALL)
 
 def literal(text: str) -> str:
     """`text` in the marks. Space at its ends stays outside, where a template may trim it."""
+    return "".join(_literal(p) if isinstance(p, str) else p.mark for p in split_at_images(text))
+
+
+def _literal(text: str) -> str:
     text = text.encode(errors="backslashreplace").decode()  # a tokenizer refuses half a character
     if not (core := text.strip()):
         return text
@@ -29,8 +36,8 @@ def unmarked(text: str) -> str:
 
 
 class LiteralTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, images: ImageProcessor | None = None) -> None:
+        self._tokenizer, self._images = tokenizer, images
 
     @cached_property
     def special(self) -> dict[int, str]:
@@ -48,6 +55,8 @@ class LiteralTokenizer:
     def encode(self, text: str, after: str = "") -> list[int]:
         """The ids of `text` where it follows `after`. They are the tokenizer's usual ones, unless
         marked text spells a control token."""
+        if self._images and not all(isinstance(each, str) for each in split_at_images(text)):
+            return self._images.encode(text, lambda expanded: self.encode(expanded, after))
         ids = self._following(unmarked(text), after)
         if _OPEN not in text:
             return ids

@@ -27,7 +27,10 @@ class MediaCheck:
         reward_columns: Collection[str],
         architecture: Any,
         warn: Callable[[str], None],
+        image_columns: Collection[str] = (),
     ) -> None:
+        """The model reads `image_columns`."""
+        self._image_columns = image_columns
         self.ignored, self._reward_columns, self._warn = {*ignored}, reward_columns, warn
         self._is_multimodal = any(
             getattr(architecture, f"{k}_config", None) for k in ("vision", "audio")
@@ -43,7 +46,7 @@ class MediaCheck:
     def check(self, prompt: Prompt, read: Collection[str], tools_column: str | None) -> None:
         """`read` are the prompt's columns. An environment reads `tools_column`."""
         for column, value in prompt.row.items():
-            if column in self.ignored or column == tools_column:
+            if column in (*self.ignored, *self._image_columns, tools_column):
                 continue
             tools = _tool_names(value) if _TOOLS.fullmatch(str(column)) else []
             if not all(name in prompt.text for name in tools):
@@ -58,9 +61,15 @@ class MediaCheck:
             if not kind or is_for_rewards or (kind == "address" and column in read):
                 continue
             text = (
-                f"{prompt.place}: the column {column!r} holds images or sound, but umbel gives the "
-                f"model only text. {self._how_to_ignore(column)}"
+                f"{prompt.place}: the column {column!r} holds images or sound, but the model is "
+                f"given only text. {self._how_to_ignore(column)}"
             )
+            if self._image_columns:
+                text = (
+                    f"{prompt.place}: the column {column!r} holds images or sound, but the model "
+                    f"is given only those in `image` or `images`. Rename it: the source's key is "
+                    f'rename = {{ {json.dumps(column)} = "image" }}. {self._how_to_ignore(column)}'
+                )
             if kind == "content" or self._is_multimodal:
                 raise InputError(text)
             self.ignored.add(column)  # a text model cannot have been meant to open the address

@@ -153,7 +153,6 @@ class Prompts(PromptSupply):
 
     def _prompt(self, rows: Rows, index: int) -> Prompt:
         row, place, source = rows[index], rows.place(index), rows.source(index)
-        given, system = source.formatter.format(row, place)
-        prompt = self._encoder.encode(given, system, row, place)
+        prompt = self._encoder.encode_row(source.formatter, row, place)
         prompt = replace(prompt, source=source.name, index=self._first_index + index)
         return self._finish(prompt, source)

@@ -12,8 +12,10 @@ from umbel.data.source import Source
 from umbel.data.split_names import HELD_OUT
 from umbel.errors import InputError, brief
 from umbel.groups import Prompt
+from umbel.images import has_images
 
 _ROWS_SAMPLED = 200
+_WITH_IMAGES = 8  # in a row are enough, as each takes a while to decode
 
 
 class PromptValidator:
@@ -37,13 +39,15 @@ class PromptValidator:
         for index in sorted({*sampled, *(i for _, i in zip(sampled, suspect, strict=False))}):
             row, place = rows[index], rows.place(index)
             try:
-                prompt = self._encoder.encode(*source.formatter.format(row, place), row, place)
+                prompt = self._encoder.encode_row(source.formatter, row, place)
                 self._check_words(prompt)
             except InputError as error:
                 errors.append(error)
                 continue
             self._check_media(prompt, source)
             prompts.append(prompt)
+            if sum(has_images(each.ids) for each in prompts[-_WITH_IMAGES:]) == _WITH_IMAGES:
+                break
         if not prompts:
             raise errors[0]
         gold = gold_columns(rows.columns, source.reward_columns, self._scored_by)

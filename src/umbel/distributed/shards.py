@@ -20,6 +20,7 @@ from umbel.errors import InputError
 from umbel.model.network import Network
 from umbel.model.packing import MicroBatch, Sample, as_rows
 from umbel.model.policy import Policy
+from umbel.model.towers import tower_parameters
 
 
 class Shards(Replicas):
@@ -34,6 +35,7 @@ class Shards(Replicas):
         is_users: bool,
         decodes: bool,
         stack: ExitStack,
+        keeps_tower: bool = False,
     ) -> None:
         """A model that `is_users` is never emptied, so that it can be handed back. One that
         `decodes` is filled after every update anyway."""
@@ -45,7 +47,7 @@ class Shards(Replicas):
             distributed.broadcast(held := parameter.data.to(device), 0)
             parameter.data.copy_(held)
         shell = _meta_copy(network)
-        self.policy = Policy(shell.model, policy.plan, policy.temperature)
+        self.policy = Policy(shell.model, policy.plan, policy.temperature, policy.tower)
         # A tree's and a mask's dtypes are not FSDP's to change.
         precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         mesh = init_device_mesh(device.type, (world.size,))
@@ -57,6 +59,8 @@ class Shards(Replicas):
         self.trained = shell.trained()
         self._sharded: dict[str, Any] = dict(shell.model.named_parameters())
         self._shell = dict(network.model.named_parameters())
+        # Processes have different images, so each keeps the whole tower, which is frozen.
+        self._kept = {*tower_parameters(network.model).values()} if keeps_tower else set()
         self._is_filled, self._is_often_filled = True, is_users or decodes
         self._guards = stack.enter_context(ExitStack())
         self.for_training()
@@ -111,7 +115,8 @@ class Shards(Replicas):
 
     def for_training(self) -> None:
         for parameter in self._shell.values() if not self._is_users else ():
-            parameter.data = parameter.data.new_empty(0)
+            if parameter not in self._kept:
+                parameter.data = parameter.data.new_empty(0)
         self._is_filled = False
         self._guard()
 
@@ -119,7 +124,7 @@ class Shards(Replicas):
         """Empty or stale weights must not be run or saved."""
         self._guards.close()
         for module in self.network.model.modules() if not self._is_filled else ():
-            if next(module.parameters(recurse=False), None) is not None:
+            if not self._kept.issuperset(module.parameters(recurse=False)):
                 self._guards.enter_context(module.register_forward_pre_hook(_refuse))
                 self._guards.enter_context(module.register_state_dict_pre_hook(_refuse))
 

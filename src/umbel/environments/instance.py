@@ -11,13 +11,14 @@ from functools import partial
 from typing import Any
 
 from umbel.data.calls import Call
-from umbel.data.conversations import all_text, content_text
+from umbel.data.conversations import all_text, content_text, is_image_block
 from umbel.environments.classes import STEP_REWARD
 from umbel.environments.loading import Setup
 from umbel.environments.running import Raised, TimedOut
 from umbel.environments.tools import Tool, ToolError, ToolUnavailable
-from umbel.errors import brief, user_traceback
+from umbel.errors import InputError, brief, user_traceback
 from umbel.groups import Prompt
+from umbel.images import Image
 from umbel.rewards.loading import is_async
 from umbel.sandbox import ProgramFailed, SandboxError
 
@@ -44,6 +45,7 @@ class Instance:
         self._runner, self._closing = setup.environment.runner(), threading.Lock()
         self._step_rewards: list[float] = []
         self._model_closed_it = False
+        self._images: list[Image] = []  # held, so that their marks stand for them
 
     def is_inline(self, work: str | Sequence[Call]) -> bool:
         """Whether some calls, or the method of that name, must run on the main thread."""
@@ -68,6 +70,8 @@ class Instance:
         if not kind.resets:
             return ""
         returned = self._method("reset", **kind.reset_arguments(prompt, seed))
+        with suppress(_NotText):
+            returned = self._with_marks(returned)
         if (text := "" if returned is None else content_text(returned)) is None:
             detail = f"returned {brief(returned)}. Return text to add to the prompt, or None."
             raise EnvironmentFailure(f"{kind.name}.reset", detail)
@@ -94,7 +98,7 @@ class Instance:
         with self._own(what):
             if _attempt(bool, done):
                 return "", True
-            return "" if observation is None else _attempt(_as_text, observation), False
+            return "" if observation is None else _attempt(self._as_text, observation), False
 
     def call(self, calls: Sequence[Call]) -> list[Result]:
         """Results in the calls' order, up to that of a final tool. Plain tools run one after
@@ -159,10 +163,29 @@ class Instance:
         wait = self._runner.start(partial(function, **arguments), not tool.limits_itself)
         return partial(self._result, tool, wait)
 
+    def _as_text(self, value: Any) -> str:
+        return _as_text(self._with_marks(value))
+
+    def _with_marks(self, value: Any) -> Any:
+        """`value` with a block of text in the place of each image, if the model reads images."""
+        images = self.setup.environment.shared.images
+        blocks = [{"type": "image", "image": value}] if hasattr(value, "getpixel") else value
+        if not images.processor or not isinstance(blocks, list):
+            return value
+
+        def marked(block: Any) -> dict[str, str]:
+            try:
+                self._images.append(image := images.read(block, "the result"))
+            except InputError as error:
+                raise _NotText(str(error)) from None
+            return {"type": "text", "text": image.mark}
+
+        return [marked(each) if is_image_block(each) else each for each in blocks]
+
     def _result(self, tool: Tool, wait: Callable[[], Any]) -> Result:
         environment = self.setup.environment
         try:
-            return Result(tool.name, _attempt(_as_text, wait()))
+            return Result(tool.name, _attempt(self._as_text, wait()))
         except TimedOut as late:
             environment.warn_once(
                 f"The tool {tool.name} ran past {environment.key}.timeout_seconds = "

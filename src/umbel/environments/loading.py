@@ -9,6 +9,7 @@ from typing import Any
 from umbel.config import Config
 from umbel.config.environment import EnvironmentConfig
 from umbel.data.conversations import parsed
+from umbel.data.image_rows import NO_IMAGES, RowImages
 from umbel.environments.classes import EnvironmentClass
 from umbel.environments.functions import describe, from_cell, load_tool, schema_from
 from umbel.environments.mcp import McpServer
@@ -44,6 +45,7 @@ class Environment:
         self, config: EnvironmentConfig, key: str, shared: "Environments", stack: ExitStack
     ) -> None:
         self.config, self.key, self.warn_once = config, key, shared.warn_once
+        self.shared = shared
         self._loop, self._ignored = shared.loop, shared.ignored_columns
         tools = [
             load_tool(use, f"{key}.tools.{number}", config.timeout_seconds)
@@ -116,6 +118,7 @@ class Environments:
 
     def __init__(self, config: Config, warn: Callable[[str], None]) -> None:
         self._warn, self._warned = warn, set[str]()
+        self.images: RowImages = NO_IMAGES  # until the model's architecture is known
         self.ignored_columns = config.data.ignore_columns
         self.loop = EventLoop(DaemonExecutor if config.environments else None)
         rollout = config.environment and config.environment.rollout

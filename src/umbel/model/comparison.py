@@ -7,23 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from umbel.data.image_processor import ImageProcessor
 from umbel.model.attention.interface import UnsupportedModel
 from umbel.model.head import tempered_logprobs
 from umbel.model.packing import MicroBatch, Sample
 from umbel.model.policy import Policy
 from umbel.model.trie import Ids
+from umbel.model.vision.features import own_inputs
 
 WithGradient = tuple[Tensor, Tensor]  # log-probs, and the gradient of their mean
 
 
-def own_logprobs(model: Any, samples: Sequence[Sample], temperature: float) -> Tensor:
+def own_logprobs(
+    model: Any, samples: Sequence[Sample], temperature: float, images: ImageProcessor | None = None
+) -> Tensor:
     """The slow, obvious reference implementation of `Policy`: each sample alone, with all its
     logits."""
     logprobs = []
     for sample in samples:
-        ids = torch.tensor(sample.prompt_ids + sample.completion_ids, device=model.device)
-        start = len(sample.prompt_ids)
-        logits = model(input_ids=ids[None], use_cache=False).logits[0, start - 1 : -1]
+        inputs = own_inputs(model, images, sample.prompt_ids + sample.completion_ids)
+        ids, start = inputs["input_ids"][0], len(sample.prompt_ids)
+        logits = model(**inputs, use_cache=False).logits[0, start - 1 : -1]
         logprobs.append(tempered_logprobs(logits, temperature).gather(1, ids[start:, None])[:, 0])
     return torch.cat(logprobs)
 

@@ -22,7 +22,7 @@ _FEWEST_TOKENS = 128  # a smaller chunk would spend its time reading the head's 
 class Head:
     def __init__(self, model: Any, plan: ExecutionPlan) -> None:
         """Without the plan's `chunked_head`, "hidden states" are the model's logits."""
-        self._model, self._decoder, self._plan = model, _decoder_of(model), plan
+        self._model, self._decoder, self._plan = model, decoder_of(model), plan
         self._output_type: Any = None
         vocabulary = model.config.get_text_config().vocab_size
         self.chunk_tokens = max(_FEWEST_TOKENS, _LOGITS_AT_ONCE // vocabulary)
@@ -99,7 +99,7 @@ class Head:
             return self._model(input_ids=unread_ids, use_cache=False).logits.squeeze(0)
 
 
-def _decoder_of(model: Any) -> Any:
+def decoder_of(model: Any) -> Any:
     """transformers gives the model itself if it finds no decoder, as in Llama 4."""
     decoder = model.get_decoder()
     return getattr(decoder, "model", decoder) if hasattr(decoder, "lm_head") else decoder

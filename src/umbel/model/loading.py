@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ProcessorMixin
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoProcessor,
+    AutoTokenizer,
+    ProcessorMixin,
+)
 from transformers.utils import logging as transformers_logging
 
 from umbel.config.schema import ModelConfig
@@ -43,6 +49,25 @@ def load_tokenizer(config: ModelConfig) -> Any:
     else:
         del options["revision"]  # it names a commit of the model's repository
     return load_named_tokenizer(source, key, **options)
+
+
+def load_processor(config: ModelConfig) -> Any:
+    """The one that was given as the tokenizer, or else the model's."""
+    if isinstance(config.tokenizer, ProcessorMixin):
+        return config.tokenizer
+    if not (source := getattr(config.path, "name_or_path", config.path)):
+        raise InputError(
+            "model.tokenizer: the model object was not loaded from anywhere, so its processor is "
+            'unknown. Pass model={"path": model, "tokenizer": processor}.'
+        )
+    try:
+        with explained_loading("model", source):
+            return AutoProcessor.from_pretrained(_expanded(source), **_hub_options(config))
+    except ImportError as error:
+        raise InputError(
+            f"model: its processor needs a package that is missing, most often torchvision: "
+            f"{first_line(error)}"
+        ) from None
 
 
 def load_named_tokenizer(source: str, key: str, **options: Any) -> Any:

@@ -47,7 +47,9 @@ def note_dropout(dropout: float, warn: Callable[[str], None]) -> None:
         warn(f"LoRA dropout of {dropout:g} has no effect: sampler and trainer use no dropout.")
 
 
-def fitted(model: Any, settings: Any, for_vllm: bool) -> tuple[Any, dict[str, str]]:
+def fitted(
+    model: Any, settings: Any, for_vllm: bool, train_vision: bool = False
+) -> tuple[Any, dict[str, str]]:
     """A new adapter's settings for this model, and why each target that is left out is."""
     settings, names = copy.deepcopy(settings), [name for name, _ in model.named_modules()]
     layers = sorted({name.rpartition(".")[2] for name in names if name})
@@ -68,7 +70,7 @@ def fitted(model: Any, settings: Any, for_vllm: bool) -> tuple[Any, dict[str, st
         usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
         kinds = model.config.model_type, model.config.get_text_config().model_type
         settings.target_modules = next((set(usual[kind]) for kind in kinds if kind in usual), None)
-    return settings, fit_targets(model, settings, for_vllm)
+    return settings, fit_targets(model, settings, for_vllm, train_vision)
 
 
 def with_targets_of(folder: str, settings: Any) -> Any:

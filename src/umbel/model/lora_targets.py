@@ -16,9 +16,12 @@ ALL_LINEAR = "all-linear"
 _NOT_FOR_EXPERTS = "use_dora", "lora_bias", "velora_config", "kasa_config"
 
 
-def fit_targets(model: Any, settings: Any, for_vllm: bool) -> dict[str, str]:
+def fit_targets(
+    model: Any, settings: Any, for_vllm: bool, train_vision: bool = False
+) -> dict[str, str]:
     """Change PEFT's `settings`. Returns why not, for each target that is left out."""
     layers, experts, others = linear_layers(model), fused_experts(model), towers(model)
+    others = _not_for_adapters(model, others) if train_vision else others
     left_out = obstacles(model) | _refused_by_peft(model, settings, layers)
     left_out |= _lost_by_peft(model, settings, layers)
     is_all = settings.target_modules == ALL_LINEAR
@@ -110,6 +113,15 @@ def _lost_by_peft(model: Any, settings: Any, layers: Collection[str]) -> dict[st
     keys = {f"base_model.model.{name}.lora_A.weight": name for name in layers}
     kept = converted(model, settings, dict.fromkeys(keys, torch.zeros(1, 1)))
     return {keys[key]: "PEFT would not load its adapter back" for key in keys if key not in kept}
+
+
+def _not_for_adapters(model: Any, parts: list[str]) -> list[str]:
+    """Of towers that train. `nn.MultiheadAttention` reads its layer's weight without calling it."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.MultiheadAttention) and lies_in(name, parts)
+    ]
 
 
 def _require_some(

@@ -27,14 +27,19 @@ class Network:
         return self._trained_before is not None
 
     def attach(
-        self, settings: Any, start_from: str | None = None, seed: int = 0, for_vllm: bool = False
+        self,
+        settings: Any,
+        start_from: str | None = None,
+        seed: int = 0,
+        for_vllm: bool = False,
+        train_vision: bool = False,
     ) -> None:
         """A new adapter goes on those of its targets at which it works."""
         from umbel.model.lora import fitted  # PEFT takes a second to import
         from umbel.model.lora_targets import described
 
         if not start_from:
-            settings, left_out = fitted(self.model, settings, for_vllm)
+            settings, left_out = fitted(self.model, settings, for_vllm, train_vision)
             self.left_out = described(left_out)
         self.attach_exactly(settings, start_from, seed)
 
@@ -55,9 +60,10 @@ class Network:
             self.adapted = self._trained_before = None
 
     @contextmanager
-    def text_only(self) -> Iterator[None]:
-        """Within this a multimodal model's towers are frozen. An adapter chooses for itself."""
-        named = {} if self.adapted else tower_parameters(self.model)
+    def text_only(self, train_vision: bool = False) -> Iterator[None]:
+        """Within this a multimodal model's towers are frozen, unless they are to train. An
+        adapter chooses for itself."""
+        named = {} if self.adapted or train_vision else tower_parameters(self.model)
         self.frozen = {name: each for name, each in named.items() if each.requires_grad}
         for parameter in self.frozen.values():
             parameter.requires_grad_(False)

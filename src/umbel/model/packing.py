@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from umbel.images import has_images
 from umbel.model.attention.tree import Segment, bucketed_tokens
 from umbel.model.trie import Ids, shared_length, trie_nodes, trie_tokens
 from umbel.system.transfers import upload
@@ -30,6 +31,10 @@ class Sample:
     @property
     def length(self) -> int:
         return len(self.prompt_ids) + len(self.completion_ids)
+
+    @property
+    def has_images(self) -> bool:
+        return has_images(self.prompt_ids + self.completion_ids)
 
     @property
     def leaf_ids(self) -> Ids:

@@ -4,7 +4,7 @@ Fast paths replace modules' `forward` for a while, each around those before it: 
 rollout or an update, then either `speedups.decoding` or, for a micro-batch, `forward`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import filterfalse
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from umbel.images import has_images
 from umbel.model.attention.interface import AttentionBackend, attention_configs, umbel_attention
 from umbel.model.attention.limits import Limit, length_limit
 from umbel.model.attention.tree import Tree
@@ -30,6 +31,9 @@ from umbel.model.recurrent.mixers import Mixers, Recurrence
 from umbel.model.recurrent.tree import WholeRows, tree_levels
 from umbel.model.rope import Rope
 from umbel.model.speedups import Forwards, Speedups
+from umbel.model.vision.features import own_inputs
+from umbel.model.vision.placement import Piece, Placement, pieces_of_tree
+from umbel.model.vision.tower import Tower
 from umbel.system.transfers import upload
 
 _SMALL_MICRO_BATCH_TOKENS = 512
@@ -37,9 +41,11 @@ Sharing = Callable[[], AbstractContextManager[None]]
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Any, plan: ExecutionPlan, temperature: float = 1.0) -> None:
+    def __init__(
+        self, model: Any, plan: ExecutionPlan, temperature: float = 1.0, tower: Tower | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.plan = model, plan
+        self.model, self.plan, self.tower = model, plan, tower
         self.head = Head(model, plan)
         self.temperature = temperature
         self.limit: Limit = length_limit(model.config)
@@ -88,6 +94,12 @@ class Policy(nn.Module):
         inputs = {
             name: upload(tensor, self.model.device) for name, tensor in micro_batch.inputs.items()
         }
+        placement, first = None, micro_batch.samples[:1]
+        if tree:
+            placement = self.placement(pieces_of_tree(micro_batch), inputs)
+        elif self.tower and first and first[0].has_images:  # which is then alone
+            ids = first[0].prompt_ids + first[0].completion_ids
+            inputs = own_inputs(self.model, self.tower.processor, ids)
         sharing = partial(self._sharing, micro_batch, tree, self._recurrence(micro_batch))
         layers = self._layer_forwards(micro_batch, sharing, checkpointing)
         with (
@@ -95,7 +107,7 @@ class Policy(nn.Module):
             forwards_replaced(layers),
             nullcontext() if layers and not tree else sharing(),
         ):
-            hidden = self.hidden_states(inputs, tree)  # [rows, width, hidden]
+            hidden = self.hidden_states(inputs, tree, placement)  # [rows, width, hidden]
         sources, target_ids = (
             upload(t, hidden.device) for t in (micro_batch.sources, micro_batch.target_ids)
         )
@@ -104,10 +116,22 @@ class Policy(nn.Module):
         # The loss has a shape for each count of tokens, which costs nothing in main memory.
         return micro_batch.spread(found.cpu()[..., :count] if plan.bucketed_updates else found)
 
-    def hidden_states(self, inputs: dict[str, Tensor], backend: AttentionBackend | None) -> Tensor:
+    def placement(self, pieces: Iterable[Piece], inputs: dict[str, Tensor]) -> Placement | None:
+        """Of the images in a pass of one row, if it has any or follows any."""
+        found = [piece for piece in pieces if has_images(piece.sequence)] if self.tower else []
+        width = inputs["input_ids"].shape[1]
+        return Placement(self.tower, found, width) if self.tower and found else None
+
+    def hidden_states(
+        self,
+        inputs: dict[str, Tensor],
+        backend: AttentionBackend | None,
+        placement: Placement | None = None,
+    ) -> Tensor:
         """The decoder's output, with the model's own attention if there is no `backend`."""
+        backend = placement.attention(backend) if placement and backend else backend
         keywords = {} if backend is None else {"umbel_backend": backend}
-        with self._attention(backend):
+        with self._attention(backend), self._placed(placement):
             return self.head.hidden_states(**inputs, **keywords)
 
     def logits(self, inputs: dict[str, Tensor], backend: AttentionBackend) -> Tensor:
@@ -118,6 +142,8 @@ class Policy(nn.Module):
     def micro_batches(self, samples: Sequence[Sample], budget: int) -> Iterator[MicroBatch]:
         """`samples` cut into forward passes, each on the path that is exact for its length.
         Those that are precomputed come first."""
+        alone = dict.fromkeys(filter(self._needs_own_forward, samples) if self.tower else ())
+        samples = [sample for sample in samples if sample not in alone] if alone else samples
         within = [sample for sample in samples if sample.length <= self.limit.tokens]
         beyond = [sample for sample in samples if sample.length > self.limit.tokens]
         trees = partial(as_trees, fewest_saved=self.plan.fewest_saved_tokens)
@@ -131,6 +157,15 @@ class Policy(nn.Module):
             yield from (trees if self.plan.shared_prompts else as_padded)(alike, budget)
         for alike in self.rope.apart(beyond):
             yield from as_padded(alike, budget)
+        yield from _each_alone([*alone], budget)
+
+    def _needs_own_forward(self, sample: Sample) -> bool:
+        if not self.tower or not sample.has_images:
+            return False
+        return not self.tower.is_shared or sample.length > self.limit.tokens
+
+    def _placed(self, placement: Placement | None) -> AbstractContextManager[None]:
+        return placement.applied(self.model) if placement else nullcontext()
 
     def is_precomputed(self, sample: Sample) -> bool:
         return self.speedups.has_precomputed(sample) and not self.rope.is_crossed_by(sample)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from umbel.data.image_rows import with_pictures
 from umbel.data.rows import Rows
 from umbel.errors import InputError
 from umbel.groups import Completion, Prompt
@@ -53,14 +54,14 @@ def _as_trl_gives_it(item: Item, parsed: bool = False) -> Any:
     if not item.is_chat:
         return item.completion.text
     if item.completion.transcript:
-        return item.completion.transcript.messages
+        return with_pictures(item.completion.transcript.messages)
     return [(parsed and item.parsed) or {"role": "assistant", "content": item.completion.text}]
 
 
 def _ids_after_prompt(item: Item) -> list[int]:
     """Without the opening, which is the end of an episode's own prompt."""
     transcript = item.completion.transcript
-    return list(item.completion.ids[transcript.opening_tokens if transcript else 0 :])
+    return [*map(int, item.completion.ids[transcript.opening_tokens if transcript else 0 :])]
 
 
 def _ground_truth(item: Item) -> Any:
@@ -70,7 +71,7 @@ def _ground_truth(item: Item) -> Any:
 
 _Getters = dict[str, Callable[[Item], Any]]
 _OF_BATCH: _Getters = {
-    "prompts": lambda item: item.prompt.given,
+    "prompts": lambda item: with_pictures(item.prompt.given),
     "completions": _as_trl_gives_it,
     "completion_ids": _ids_after_prompt,
     "rows": lambda item: item.prompt.row,
@@ -78,7 +79,7 @@ _OF_BATCH: _Getters = {
     "group_ids": lambda item: item.group,
 }
 _OF_ONE: _Getters = {
-    "prompt": lambda item: item.prompt.given,
+    "prompt": lambda item: with_pictures(item.prompt.given),
     "completion": lambda item: item.completion.text,
     "completion_ids": _ids_after_prompt,
     "row": lambda item: item.prompt.row,

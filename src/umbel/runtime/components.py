@@ -125,7 +125,15 @@ def _load(
         dtype = dtype_name(choose_dtype(config.dtype, device))
         config = config.model_copy(update={"device": "cpu", "dtype": dtype})
     held: list[LoadedModel] = []
-    ready = loaded(config, inputs.tokenizer, inputs.adapter, world.warn, resumed=resumed, **options)
+    ready = loaded(
+        config,
+        inputs.tokenizer,
+        inputs.adapter,
+        world.warn,
+        resumed=resumed,
+        images=inputs.images,
+        **options,
+    )
     world.together(lambda: held.append(stack.enter_context(ready)))
     if getattr(held[0].network.model, "is_quantized", False) and not held[0].network.adapted:
         raise InputError("model: its weights are quantized, and cannot train. Add [lora].")
@@ -137,6 +145,13 @@ def _distribute(config: Config, model: LoadedModel, world: World, stack: ExitSta
         return Replicas(world, model.network, model.policy)
     from umbel.distributed.shards import Shards  # FSDP takes a second to import
 
+    tower = model.policy.tower
+    keeps_tower = bool(tower and (model.sees or config.environments))
+    if tower and model.sees and (tower.trains or not tower.is_shared):
+        raise InputError(
+            "distributed.strategy: FSDP takes images only through a frozen tower, and on the fast "
+            'path. Set it to "data_parallel".'
+        )
     is_users = not isinstance(config.model.path, str)
     decodes, device = config.uses_own_sampler, choose_device(world.device)
-    return Shards(world, model.network, model.policy, device, is_users, decodes, stack)
+    return Shards(world, model.network, model.policy, device, is_users, decodes, stack, keeps_tower)

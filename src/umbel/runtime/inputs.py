@@ -35,7 +35,7 @@ from umbel.rewards.scoring import Scorer
 from umbel.rollouts.choosing import make_rollout
 from umbel.rollouts.openings import Openings
 from umbel.rollouts.rollout import Rollout, RolloutParts
-from umbel.runtime.loaded import adapter_for, tokenizer_for
+from umbel.runtime.loaded import adapter_for, images_for, tokenizer_for
 from umbel.sampling.engine import SharedEngine
 from umbel.sampling.vllm.choosing import check_settings
 from umbel.system.importing import require_extra
@@ -111,9 +111,12 @@ class Inputs:
         self._context = context_tokens(architecture)
         max_tokens = config.sampling.max_tokens if config.samples else 0
         self._limit = LengthLimit(self._context, max_tokens, data.max_prompt_tokens)
-        self._encoder = Encoder(self.tokenizer, data.chat, data.chat_template_args, started, warn)
+        self.environments.images = self.images = images = images_for(config, architecture)
+        self._encoder = Encoder(
+            self.tokenizer, data.chat, data.chat_template_args, started, warn, images
+        )
         self._openings = Openings(self.environments, self._encoder, self._context)
-        media = MediaCheck(data.ignore_columns, columns, architecture, warn)
+        media = MediaCheck(data.ignore_columns, columns, architecture, warn, images.columns)
         self._validator = PromptValidator(self._encoder, media, _gold_options(config), cache(warn))
         for source in sources:
             self._validator.check_source(source)

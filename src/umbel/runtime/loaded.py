@@ -11,7 +11,10 @@ import torch
 
 from umbel.config import Config
 from umbel.data.chat_templates import with_chat_template
-from umbel.errors import either
+from umbel.data.image_files import ImageReader
+from umbel.data.image_processor import ImageProcessor, image_token_id
+from umbel.data.image_rows import RowImages
+from umbel.errors import InputError, either
 from umbel.model.causality import require_causal
 from umbel.model.hardware import (
     choose_device,
@@ -20,13 +23,26 @@ from umbel.model.hardware import (
     has_native_bfloat16,
     unseen_gpu,
 )
-from umbel.model.loading import load_named_tokenizer, load_policy_model, load_tokenizer
-from umbel.model.memory import forbid_swapping, out_of_memory_explained, release_memory
+from umbel.model.loading import (
+    load_named_tokenizer,
+    load_policy_model,
+    load_processor,
+    load_tokenizer,
+)
+from umbel.model.memory import (
+    capacity_bytes,
+    forbid_swapping,
+    out_of_memory_explained,
+    release_memory,
+    total_bytes,
+)
 from umbel.model.network import Network
 from umbel.model.policy import Policy
 from umbel.model.towers import towers
+from umbel.model.vision.tower import Tower
 from umbel.runtime.fast_path.candidates import PlanOptions
 from umbel.runtime.fast_path.choosing import choose_plan, summary
+from umbel.runtime.fast_path.image_trial import why_not_shared
 from umbel.runtime.fast_path.trials import PROBE_TEXT, PROBE_TOKENS
 from umbel.sampling.engine import Engine
 from umbel.sampling.routing import LocalEngine
@@ -42,6 +58,7 @@ class LoadedModel:
     policy: Policy
     engine: Engine
     path: str  # fast or plain, and why
+    sees: bool = False  # whether the data is known to have images
 
     @property
     def summary(self) -> str:
@@ -55,7 +72,10 @@ class LoadedModel:
             text += f", {adapter / 1e6:,.2f}M of them the adapter's"
         if parts := towers(model):
             names = dict.fromkeys(re.sub(r"\.\d+\b", ".*", name) for name in parts)
-            text += f"\nit trains on text, which does not reach {', '.join(names)}"
+            state = "it trains on text, which does not reach"
+            if self.sees and self.policy.tower:
+                state = "it also trains" if self.policy.tower.trains else "images pass the frozen"
+            text += f"\n{state} {', '.join(names)}"
         if self.network.left_out:
             text += f"\nLoRA leaves out {self.network.left_out}"
         return f"{text}\n{self.path}"
@@ -67,6 +87,18 @@ def tokenizer_for(config: Config) -> Any:
         config.data.chat_template,
         lambda name: load_named_tokenizer(name, "data.chat_template"),
     )
+
+
+def images_for(config: Config, architecture: Any) -> RowImages:
+    data, model, processor = config.data, config.model, None
+    if (token_id := image_token_id(architecture)) is not None:
+        load = partial(load_processor, model)
+        processor = ImageProcessor(load, token_id, model.processor_options)
+    for key in ("train_vision", "processor_options") if not processor else ():
+        if getattr(model, key):
+            raise InputError(f"model.{key}: the model reads no images. Remove the key.")
+    reader = ImageReader(data.max_image_pixels, data.image_urls)
+    return RowImages(processor, reader, data.ignore_columns)
 
 
 def adapter_for(config: Config, warn: Callable[[str], None]) -> Any:
@@ -102,7 +134,13 @@ def load_network(
 
             network.attach_exactly(with_targets_of(str(stored.path), adapter), seed=config.seed)
         elif config.lora:
-            network.attach(adapter, config.lora.start_from, config.seed, config.uses_vllm)
+            network.attach(
+                adapter,
+                config.lora.start_from,
+                config.seed,
+                config.uses_vllm,
+                config.model.train_vision,
+            )
         on_failure.pop_all()
     return network
 
@@ -119,7 +157,7 @@ def network_for(
     back as it came, but for its trained weights."""
     network = load_network(config, adapter, warn, checkpoint or resumed, resumed is not None)
     try:
-        with network.text_only():
+        with network.text_only(config.model.train_vision):
             if checkpoint:
                 load_weights(checkpoint, network)
             yield network
@@ -135,6 +173,7 @@ def loaded(
     warn: Callable[[str], None],
     checkpoint: Checkpoint | None = None,
     resumed: Checkpoint | None = None,
+    images: RowImages | None = None,
     **wanted: Any,
 ) -> Iterator[LoadedModel]:
     """`wanted` are further fields of `PlanOptions`."""
@@ -145,11 +184,35 @@ def loaded(
         plan = choose_plan(network.model, tokenizer, options)
         if not plan.shared_prompts:  # which is causal, and has been compared with the model
             require_causal(network.model)
-        policy = Policy(
-            network.model, plan, 1 if config.supervised else config.sampling.temperature
-        )
+        model, processor = network.model, images and images.processor
+        tower = None
+        if images and not towers(model):
+            images.refuse()
+        elif processor:
+            tower = Tower(model, processor, _tower_graph_bytes(config, model.device))
+        policy = Policy(model, plan, 1 if config.supervised else config.sampling.temperature, tower)
         engine = LocalEngine(policy, tokenizer, config.sampling, config.memory, warn)
-        yield LoadedModel(network, policy, engine, summary(plan, network.model, options))
+        path, sees = summary(plan, model, options), bool(tower and images and images.has_read)
+        if tower:
+
+            def trial() -> str | None:
+                why = why_not_shared(policy, tower.processor, tokenizer, config.memory)
+                if why and plan.shared_prompts:
+                    warn(f"Each completion reads its images by itself, which is slow: {why}.")
+                return why
+
+            tower.trial = trial
+            if sees and tower.is_shared:
+                path += "\nimages are on the fast path: the tower sees each once in a step"
+        yield LoadedModel(network, policy, engine, path, sees)
+
+
+def _tower_graph_bytes(config: Config, device: torch.device) -> int:
+    memory = config.memory
+    is_short = memory.pack_tokens or memory.gradient_checkpointing is True
+    return (
+        0 if is_short else (total_bytes() if device.type == "cpu" else capacity_bytes(device)) // 6
+    )
 
 
 @contextmanager

@@ -10,12 +10,15 @@ import torch
 
 from umbel.config.schema import SamplingConfig
 from umbel.groups import Group
+from umbel.images import has_images, images_in
 from umbel.model.attention.spec import reaches
 from umbel.model.forwards import is_hooked
 from umbel.model.packing import ROOT
 from umbel.model.policy import Policy
 from umbel.model.speedups import DecodeHooks
 from umbel.model.trie import Ids, shared_length
+from umbel.model.vision.placement import shift_after
+from umbel.model.vision.tower import Tower
 from umbel.sampling.decoder import Decoder
 from umbel.sampling.engine import Request
 from umbel.sampling.kv_cache import KVCache
@@ -30,6 +33,10 @@ from umbel.sampling.shapes import DecodeShapes
 from umbel.sampling.speculation import verify
 
 _PREFILL_TOKENS = 4096  # in one pass, unless a single prompt is longer
+
+
+class ObservedImage(Exception):
+    """Images are read only as part of a prompt, so the episodes must go on turn by turn."""
 
 
 class BuiltinEngine:
@@ -75,10 +82,13 @@ class BuiltinEngine:
         prompts = {sequence.request_number: sequence.prompt_ids[:-1] for sequence in sequences.all}
         model, plan = self._policy.model, self._policy.plan
         root = shared_length(list(prompts.values())) if plan.prefills_a_root else 0
+        if tower := self._policy.tower:
+            root = _with_images(tower, sequences, root)
+        root_ids = sequences.all[0].prompt_ids[:root]
         cache = KVCache(sequences.all, root, shapes, plan, reaches(model.config))
         states = RecurrentStates(model.device, in_place=plan.cuda_graphs)
         decoder = Decoder(self._policy, cache, states, settings, shapes, self._eager)
-        self._prefill(cache, states, {ROOT: sequences.all[0].prompt_ids[:root]}, hooks)
+        self._prefill(cache, states, {ROOT: root_ids}, hooks)
         scheduler = Scheduler(sequences.all, shapes.rows, sequences.longest)
         is_sharing = plan.shared_rows and shapes.are_free
         propose = self._proposer(sequences.all) if plan.speculation and shapes.are_free else None
@@ -90,7 +100,7 @@ class BuiltinEngine:
             most = tokens + max(map(len, guesses.values()), default=0)
             new = {n: prompts[n][root:] for n in cache.hold(begun, len(rows), most)}
             states.keep_only([*cache.requests, *begun])
-            self._prefill(cache, states, new, hooks)
+            self._prefill(cache, states, new, hooks, root_ids)
             self._observe(cache, states, [each for each in begun if each.unread], hooks, is_sharing)
             hooks.before_tokens([(row, 1 + len(guesses.get(row[0], ()))) for row in rows.values()])
             if guesses:
@@ -109,6 +119,8 @@ class BuiltinEngine:
         hooks: DecodeHooks,
         is_sharing: bool,
     ) -> None:
+        if self._policy.tower and any(has_images(each.unread_ids) for each in sequences):
+            raise ObservedImage
         rows = rows_of(sequences, is_sharing)
         for some in in_passes(list(rows), _PREFILL_TOKENS):
             hooks.before_tokens([(rows[each], len(ids)) for each, ids in some.items()])
@@ -121,11 +133,25 @@ class BuiltinEngine:
             other.unread = 0
 
     def _prefill(
-        self, cache: KVCache, states: RecurrentStates, sequences: dict[int, Ids], hooks: DecodeHooks
+        self,
+        cache: KVCache,
+        states: RecurrentStates,
+        sequences: dict[int, Ids],
+        hooks: DecodeHooks,
+        root: Ids = (),
     ) -> None:
         together = max(1, _PREFILL_TOKENS // max([1, *map(len, sequences.values())]))
         for start in range(0, len(sequences), together):
             some = dict(list(sequences.items())[start : start + together])
             hooks.before_prefill(some)
             with self._policy.mixers.following(states.prefilling(some)):
-                prefill(self._policy, cache, some)
+                prefill(self._policy, cache, some, root)
+
+
+def _with_images(tower: Tower, sequences: SequenceBatch, root: int) -> int:
+    """Give each sequence its shift. Returns the root, or 0 if an image after it attends both ways:
+    that needs all its keys in one pass."""
+    for sequence in sequences.all:
+        sequence.shift = shift_after(tower, sequence.prompt_ids)
+    later = (image for each in sequences.all for image in images_in(each.prompt_ids[root:]))
+    return 0 if any(tower.layout(image).both_ways for image in later) else root

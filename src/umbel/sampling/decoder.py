@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from umbel.config.schema import SamplingConfig
+from umbel.data.image_processor import image_token_id
 from umbel.model.policy import Policy
 from umbel.sampling.cuda_graphs import step_and_capture
 from umbel.sampling.kv_cache import DecodeAttention, KVCache
@@ -35,7 +36,7 @@ class Decoder:
         self._policy, self._cache, self._settings, self._shapes = policy, cache, settings, shapes
         self._attention = DecodeAttention(cache, policy.plan)
         self._captures = policy.plan.cuda_graphs and not eager
-        self._states = states
+        self._states, self._banned_id = states, image_token_id(policy.model.config)
         self._replay: Callable[[], None] | None = None
         self._tables: dict[str, Tensor] = {}
 
@@ -54,6 +55,8 @@ class Decoder:
             tables["rows"] = np.array([*range(len(padded)), *others.values()], np.int64)
         tables["token_ids"] = np.array([sequence.last_id for sequence in padded], np.int64)
         tables["positions"] = np.array([sequence.held for sequence in padded], np.int64)
+        if self._policy.tower:
+            tables["shifts"] = np.array([sequence.shift for sequence in padded], np.int64)
         tables["step"] = np.zeros(1, np.int64)
         tables["chosen"] = np.zeros((steps, len(drawing), 3), np.float32)  # ids are exact to 2**24
         self._upload(tables)
@@ -82,13 +85,16 @@ class Decoder:
         tables = self._tables
         step, seen_ids = tables["step"], tables.get("seen_ids")
         positions = tables["positions"] + step
+        positions = positions + tables["shifts"] if "shifts" in tables else positions
         inputs = {"input_ids": tables["token_ids"][:, None], "position_ids": positions[:, None]}
         self._attention.begin(tables, step)
         with self._policy.mixers.following(self._states.decoding()):
             logits = self._policy.logits(inputs, self._attention)[:, 0]
         logits = logits.index_select(0, tables["rows"]) if "rows" in tables else logits
         uniforms, library = tables["uniforms"][step][0], self._policy.plan.library(logits)
-        token_ids, *more = choose_tokens(logits, uniforms, seen_ids, self._settings, library)
+        token_ids, *more = choose_tokens(
+            logits, uniforms, seen_ids, self._settings, library, self._banned_id
+        )
         tables["chosen"][step] = torch.stack([token_ids.float(), *more], 1)[None]
         if seen_ids is not None:
             seen_ids[:, step] = token_ids[:, None]

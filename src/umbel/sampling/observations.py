@@ -48,7 +48,7 @@ def continuing_pass(
 ) -> tuple[dict[str, Tensor], AttentionBackend]:
     """The inputs and the attention of a pass that reads these end to end, and keeps their keys."""
     ids = [token_id for each in observations.values() for token_id in each]
-    positions = [s.held + n for s, each in observations.items() for n in range(len(each))]
+    positions = [s.held + s.shift + n for s, each in observations.items() for n in range(len(each))]
     table = on_device(policy, np.vstack([ids, positions]))
     inputs = {"input_ids": table[:1], "position_ids": table[1:]}
     return inputs, _ObservationAttention(policy, cache, observations)

@@ -1,6 +1,6 @@
 """The sampler for any model: transformers' `generate` on padded rows. umbel picks the tokens."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any
@@ -10,9 +10,13 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from umbel.config.schema import SamplingConfig
+from umbel.data.image_processor import ImageProcessor, image_token_id
 from umbel.groups import Group
+from umbel.images import has_images
 from umbel.model.plan import ExecutionPlan
 from umbel.model.rope import Rope
+from umbel.model.trie import Ids
+from umbel.model.vision.features import own_inputs
 from umbel.sampling.engine import Request
 from umbel.sampling.forking import prefilled_once
 from umbel.sampling.legs import legs
@@ -24,15 +28,23 @@ _UNCACHED_TOKENS = 1024  # in one pass, which makes logits for them all
 
 class PlainEngine:
     def __init__(
-        self, model: Any, tokenizer: Any, end_ids: Collection[int], rows: int, plan: ExecutionPlan
+        self,
+        model: Any,
+        tokenizer: Any,
+        end_ids: Collection[int],
+        rows: int,
+        plan: ExecutionPlan,
+        images: ImageProcessor | None = None,
     ) -> None:
-        self._plan = plan
+        self._plan, self._images, self._banned_id = plan, images, image_token_id(model.config)
         self._model, self._tokenizer, self._end_ids, self._rows = model, tokenizer, end_ids, rows
 
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
         sequences = SequenceBatch(requests, settings, self._tokenizer, self._end_ids)
 
-        def batch_of(sequence: SequenceState) -> int:
+        def batch_of(sequence: SequenceState) -> Hashable:
+            if self._images and has_images(sequence.prompt_ids):  # their tensors do not stack
+                return sequence
             return 0 if self._plan.pads_prompts else len(sequence.prompt_ids)
 
         for leg in legs(Rope(self._model), sequences):
@@ -50,9 +62,13 @@ class PlainEngine:
         together = max(1, _UNCACHED_TOKENS // max(each.length + each.room for each in rows))
         for some in (rows[start : start + together] for start in range(0, len(rows), together)):
             while some := [each for each in some if each.ending is None]:
-                ids = upload([[*each.prompt_ids, *each.ids] for each in some], self._model.device)
-                logits = self._model(input_ids=ids, use_cache=False).logits[:, -1]
-                sequences.advance(some, logits, self._plan.library(logits))
+                read = [(*each.prompt_ids, *each.ids) for each in some]
+                inputs = self._with_images({"input_ids": upload(read, self._model.device)}, read)
+                logits = self._model(**inputs, use_cache=False).logits[:, -1]
+                sequences.advance(some, logits, self._plan.library(logits), self._banned_id)
+
+    def _with_images(self, inputs: dict[str, Tensor], rows: Sequence[Ids]) -> dict[str, Any]:
+        return own_inputs(self._model, self._images, rows[0]) if has_images(rows[0]) else inputs
 
     def _generate(self, sequences: SequenceBatch, rows: list[SequenceState]) -> None:
         """A row that has ended goes on with the others, but must not outgrow the model's context.
@@ -69,7 +85,10 @@ class PlainEngine:
             live = [row for row, sequence in enumerate(rows) if sequence.ending is None]
             if live:
                 sequences.advance(
-                    [rows[row] for row in live], logits[live], self._plan.library(logits)
+                    [rows[row] for row in live],
+                    logits[live],
+                    self._plan.library(logits),
+                    self._banned_id,
                 )
             chosen = torch.tensor([[sequence.last_id] for sequence in rows], device=logits.device)
             return torch.zeros_like(logits).scatter(1, chosen, 1.0)
@@ -85,13 +104,17 @@ class PlainEngine:
         for row, prompt in enumerate(prompts):
             ids[row, -len(prompt) :] = torch.tensor(prompt)
             mask[row, -len(prompt) :] = 1
+        inputs = {
+            "input_ids": ids.to(self._model.device),
+            "attention_mask": mask.to(self._model.device),
+        }
+        forks = self._plan.shared_prefill and not has_images(prompts[0])
         with (
             _generation_config(self._model, max_new_tokens=max_tokens, pad_token_id=0),
-            prefilled_once(self._model, prompts) if self._plan.shared_prefill else nullcontext(),
+            prefilled_once(self._model, prompts) if forks else nullcontext(),
         ):
             self._model.generate(
-                input_ids=ids.to(self._model.device),
-                attention_mask=mask.to(self._model.device),
+                **self._with_images(inputs, prompts),
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([ended]),
             )

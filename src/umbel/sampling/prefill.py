@@ -15,6 +15,7 @@ from umbel.model.attention.tree import Segment, Tree, bucketed_tokens
 from umbel.model.packing import ROOT
 from umbel.model.policy import Policy
 from umbel.model.trie import Ids
+from umbel.model.vision.placement import Piece
 from umbel.native import attention as native
 from umbel.native.attention import Span, Spans
 from umbel.sampling.kv_cache import KVCache, Layer
@@ -25,8 +26,8 @@ from umbel.system.transfers import upload
 _READERS_AT_ONCE = 512  # of a root that a window hides in part
 
 
-def prefill(policy: Policy, cache: KVCache, sequences: Mapping[int, Ids]) -> None:
-    """`sequences` are the root alone, or else by request what follows the root."""
+def prefill(policy: Policy, cache: KVCache, sequences: Mapping[int, Ids], root: Ids = ()) -> None:
+    """`sequences` are the root alone, or else by request what follows `root`."""
     before = 0 if ROOT in sequences else cache.root_tokens
     for regions in cache.regions.values():
         if before > regions.shared_tokens:
@@ -37,7 +38,13 @@ def prefill(policy: Policy, cache: KVCache, sequences: Mapping[int, Ids]) -> Non
     positions = [before + n for sequence in sequences.values() for n in range(len(sequence))]
     table = on_device(policy, np.vstack([ids, positions]))
     backend = _PrefillAttention(policy, cache, sequences, before)
-    policy.hidden_states({"input_ids": table[:1], "position_ids": table[1:]}, backend)
+    inputs = {"input_ids": table[:1], "position_ids": table[1:]}
+    starts = accumulate(map(len, sequences.values()), initial=0)
+    pieces = (
+        Piece(root + s, before, len(s), at)
+        for s, at in zip(sequences.values(), starts, strict=False)
+    )
+    policy.hidden_states(inputs, backend, policy.placement(pieces, inputs))
 
 
 def _copy_root(policy: Policy, regions: Regions, requests: list[int], root_tokens: int) -> None:

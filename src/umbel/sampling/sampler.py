@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softplus
 
 from umbel.config.schema import SamplingConfig
 from umbel.model.head import tempered_logprobs
@@ -20,9 +20,17 @@ def choose_tokens(
     seen_ids: Tensor | None,  # [rows, any number], for the repetition penalty
     settings: SamplingConfig,
     library: Library | None,
+    banned_id: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's token, its log-prob and the entropy, all [rows]. Nothing here waits for the
-    device, and no shape depends on a value."""
+    device, and no shape depends on a value. `banned_id` is never chosen, but as with any filter the
+    log-prob is that of the whole distribution."""
+    if banned_id is not None and banned_id < logits.shape[1]:
+        banned, allowed = logits[:, banned_id].float(), logits.clone()
+        allowed[:, banned_id] = -torch.inf
+        token_ids, logprobs, entropy = choose_tokens(allowed, uniforms, seen_ids, settings, library)
+        lead = (banned - logits.gather(1, token_ids[:, None])[:, 0]) / settings.temperature
+        return token_ids, logprobs - softplus(lead + logprobs), entropy
     if library and not settings.filters:
         return softmax.draw(library, logits, settings.temperature, uniforms)
     logprobs = tempered_logprobs(logits, settings.temperature)

@@ -36,6 +36,7 @@ class SequenceState:
         self.ending: Ending | None = None
         self.unread = 0  # how many tokens before the last are not yet in the KV cache
         self.turn_start = self._observed = 0
+        self.shift = 0  # of its positions from their places, after the images in its prompt
         self._is_over = False
         own = request.continuation(index, max_tokens)
         self.turn_end = own.max_tokens
@@ -155,13 +156,22 @@ class SequenceBatch:
         return int(min(sequence.room, self.longest + 1 - sequence.length))
 
     def advance(
-        self, sequences: Sequence[SequenceState], logits: Tensor, library: Library | None
+        self,
+        sequences: Sequence[SequenceState],
+        logits: Tensor,
+        library: Library | None,
+        banned_id: int | None = None,
     ) -> None:
         """Add a token to each of `sequences`. logits: [sequences, vocabulary]."""
         arrays = choice_inputs(sequences, 1, self._settings)
         inputs = {name: upload(array, logits.device) for name, array in arrays.items()}
         token_ids, *more = choose_tokens(
-            logits, inputs["uniforms"][0], inputs.get("seen_ids"), self._settings, library
+            logits,
+            inputs["uniforms"][0],
+            inputs.get("seen_ids"),
+            self._settings,
+            library,
+            banned_id,
         )
         self.take(sequences, torch.stack([token_ids.float(), *more], 1)[:, None])
 

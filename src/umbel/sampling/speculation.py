@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from umbel.config.schema import SamplingConfig
+from umbel.data.image_processor import image_token_id
 from umbel.model.policy import Policy
 from umbel.model.trie import Ids, shared_length
 from umbel.sampling.kv_cache import KVCache
@@ -42,6 +43,7 @@ def verify(
         _seen_ids(guessed) if "repetition_penalty" in settings.filters else None,
         settings,
         policy.plan.library(logits),
+        image_token_id(policy.model.config),
     )
     drawn = torch.stack([token_ids.float(), *more], 1).split([*map(len, uniforms)])
     accepted = {

@@ -210,13 +210,20 @@ def _new_folder(wanted: Path) -> Path:
 
 
 def plain(value: Any) -> Any:
-    """`value` in types that every JSON reader takes: no NaN, and objects as their text."""
+    """`value` in types that every JSON reader takes: no NaN, objects as their text, and images
+    named."""
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
+    if isinstance(value, str) and value.startswith("data:image/"):
+        return f"<an image of {len(value):,} characters>"
     if value is None or isinstance(value, str | int):
         return value
+    if hasattr(value, "getpixel"):
+        return getattr(value, "filename", "") or f"<an image of {value.width}x{value.height}>"
+    if isinstance(value, bytes) and len(value) > 64:
+        return f"<{len(value):,} bytes>"
     return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
@@ -56,7 +57,8 @@ class Gradient:
             if self._reference and self._reference.is_the_policy():
                 cached.reference = cached.old  # so that the KL is exactly zero, and costs no pass
             elif self._reference:
-                with self._reference.applied():
+                tower = self._policy.tower
+                with self._reference.applied(), tower.apart() if tower else nullcontext():
                     for part in batch.parts:
                         cached.reference |= self._own_logprobs(batch.groups, part)
 
@@ -80,6 +82,8 @@ class Gradient:
         micro_batches, sums = self._micro_batches(batch.groups, part), defaultdict[str, Any](float)
         listwise = self._objective.surrogate == "listwise"
         elsewhere = self._without_grad(_with_split_groups(micro_batches)) if listwise else {}
+        if tower := self._policy.tower:
+            tower.clear_gradients()
         for micro_batch in self._weights.in_step(micro_batches):
             if not micro_batch.is_precomputed:
                 self._policy.speedups.release()  # its memory serves those that are left
@@ -93,6 +97,9 @@ class Gradient:
                 sums[name] += value
             sums["computed_tokens"] += micro_batch.computed_tokens
             sums["replayed_tokens"] += micro_batch.tokens * micro_batch.is_precomputed
+        if tower:
+            with self._policy.computing():
+                tower.backward()
         return {name: float(value) for name, value in sums.items()}
 
     def _loss(

@@ -10,6 +10,7 @@ from umbel.errors import OutOfMemory, either
 from umbel.model.memory import free_bytes, is_out_of_memory, release_memory
 from umbel.model.packing import MicroBatch, Sample
 from umbel.model.speedups import SpeedupError
+from umbel.model.vision.tower import GRAPHS_GIVEN_UP
 
 Result = TypeVar("Result")
 _FEWEST_TOKENS, _MOST_TOKENS = 2048, 32768  # off a CPU. Below the first, layers are recomputed
@@ -109,7 +110,9 @@ class MicroBatchPlanner:
 
     def _shrink(self) -> None:
         largest, self._largest = self._largest, None  # an attempt may fail before it cuts any
-        if largest and largest.is_precomputed and (given_up := self._policy.speedups.give_up()):
+        if self._policy.tower and self._policy.tower.give_up_graphs():
+            self._warn(f"Out of memory. {GRAPHS_GIVEN_UP}")
+        elif largest and largest.is_precomputed and (given_up := self._policy.speedups.give_up()):
             self._warn(f"Out of memory. {given_up}.")
         elif largest and len(largest.samples) > 1:
             self._most_tokens = largest.tokens // 2

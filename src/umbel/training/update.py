@@ -64,6 +64,8 @@ class Updater:
         finally:
             self._optimizer.clear()
             self._weights.policy.speedups.release()
+            if tower := self._weights.policy.tower:
+                tower.release()
         before_moving()  # even if every update was skipped, the step is now as good as done
         if self.reference and objective.sync_every and step % objective.sync_every == 0:
             self.reference.move_toward(self._optimizer.values(), objective.sync_alpha)
@@ -89,6 +91,8 @@ class Updater:
         before_moving()
         with uninterrupted():
             self._optimizer.step(norm)
+        if tower := self._weights.policy.tower:
+            tower.after_update()
         return sums
 
     def accumulate(

@@ -1,0 +1,1 @@
+"""Images on their way into the language model: features, positions and attention."""
