@@ -45,11 +45,7 @@ def run(name: str, model: str, options: argparse.Namespace) -> None:
         settings = TRL_SETTINGS[name] if trainer == "trl" else {}
         arguments = trainer, model, rows, asdict(workload), options.dtype, settings
         results.append(result := in_fresh_process(measure, *arguments, peer=trainer))
-        if result["flat_groups"] != workload.half_flat / 2:
-            sys.exit(f"{trainer} met another share of zero-variance groups: the work differs.")
-        cells = [f"{result[key]:.1f}" for key in TIMES] + [f"{result[key]:.0f}" for key in TOKENS]
-        cells += [f"{result['peak_gigabytes']:.1f}", f"{fmean(result['gflops']):.0f}"]
-        print(ROW.format(trainer, *cells), flush=True)
+        show(trainer, result, workload)
     if not options.without_trl:
         compare(*results, workload)
 
@@ -64,6 +60,14 @@ def run(name: str, model: str, options: argparse.Namespace) -> None:
         f"({flops / 1e12:.2f} TFLOP at {best:.0f} GFLOPS; {ours['hardware']})",
         flush=True,
     )
+
+
+def show(trainer: str, result: dict[str, Any], workload: Workload) -> None:
+    if result["flat_groups"] != workload.half_flat / 2:
+        sys.exit(f"{trainer} met another share of zero-variance groups: the work differs.")
+    cells = [f"{result[key]:.1f}" for key in TIMES] + [f"{result[key]:.0f}" for key in TOKENS]
+    cells += [f"{result['peak_gigabytes']:.1f}", f"{fmean(result['gflops']):.0f}"]
+    print(ROW.format(trainer, *cells), flush=True)
 
 
 def compare(ours: dict[str, Any], theirs: dict[str, Any], workload: Workload) -> None:

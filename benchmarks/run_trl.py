@@ -8,7 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -83,19 +83,21 @@ def run(
         disable_tqdm=True,
         **settings,
     )
-    rank = workload.lora_rank
+    rank, dataset = workload.lora_rank, Dataset.from_list(rows)
     lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
     trainer = TimedTrainer(
         peft_config=lora,
         model=model,
         reward_funcs=resolve_name(workload.reward),
         args=config,
-        train_dataset=Dataset.from_list(rows),
+        train_dataset=dataset.cast_column("image", Image()) if workload.images else dataset,
         callbacks=[Clock()],
         **episodes,
     )
     # TRL also ends at the chat template's end of turn, which would make the lengths differ.
-    end_ids = [trainer.processing_class.eos_token_id]
+    end_ids = [
+        getattr(trainer.processing_class, "tokenizer", trainer.processing_class).eos_token_id
+    ]
     trainer.eos_token_ids = trainer.generation_config.eos_token_id = end_ids
     trainer.generation_kwargs["eos_token_id"] = end_ids
     if tool:

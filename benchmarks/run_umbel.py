@@ -15,7 +15,7 @@ def settings(
 ) -> dict[str, Any]:
     episodes = workload.turns > 1 and environment(workload, AutoTokenizer.from_pretrained(model))
     return ({"environment": episodes} if episodes else {}) | {
-        "model": model,
+        "model": {"path": model, "train_vision": workload.images},
         "output": output,
         "dtype": dtype,
         "seed": workload.seed,

@@ -59,6 +59,7 @@ class Workload:
     seed: int = 0
     temperature: float = 1.0
     sentences: bool = False  # the demo's prompts, in place of GSM8K's
+    images: bool = False  # whether rows have one, and the vision tower trains
     turns: int = 1  # of an episode. With the observations between them, they fill `max_tokens`
     observation_tokens: int = 0
     tool_seconds: float = 0.0

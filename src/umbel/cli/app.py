@@ -279,16 +279,20 @@ def init(
 def demo(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[json|tools] [KEY=VALUE]...", help="The task, and config keys."),
+        typer.Argument(
+            metavar="[json|tools|images] [KEY=VALUE]...", help="The task, and config keys."
+        ),
     ] = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Watch a small real model learn to write JSON, or to call tools."""
+    """Watch a small real model learn to write JSON, call tools or read pictures."""
     from umbel.cli.demo import run_demo
+    from umbel.cli.images_demo import run_images_demo
     from umbel.cli.tools_demo import run_tools_demo
 
-    demos, overrides = {"json": run_demo, "tools": run_tools_demo}, list(arguments or ())
+    demos = {"json": run_demo, "tools": run_tools_demo, "images": run_images_demo}
+    overrides = list(arguments or ())
     name = overrides.pop(0) if overrides and "=" not in overrides[0] else "json"
     if name not in demos:
         raise InputError(

@@ -52,6 +52,9 @@ class ImageProcessor:
             )
         return processor
 
+    def with_options(self, options: Mapping[str, Any]) -> "ImageProcessor":
+        return ImageProcessor(lambda: self.processor, self.token_id, {**self.options, **options})
+
     @property
     def token(self) -> str:
         """What a chat template writes for an image."""

@@ -9,6 +9,7 @@ from types import MethodType
 from typing import Any
 
 from umbel.config.environment import EnvironmentConfig
+from umbel.data.image_rows import with_pictures
 from umbel.environments.functions import describe
 from umbel.environments.running import Raised, Runner, TimedOut
 from umbel.environments.tools import Tool
@@ -72,7 +73,9 @@ class EnvironmentClass:
     def reset_arguments(self, prompt: Prompt, seed: int) -> dict[str, Any]:
         """Copies, which `reset` may change."""
         takes_all = any(each.kind is each.VAR_KEYWORD for each in self._reset.values())
-        supplied = {"prompt": prompt.given} | ({} if self._is_trl else {"seed": seed})
+        supplied = {"prompt": with_pictures(prompt.given)} | (
+            {} if self._is_trl else {"seed": seed}
+        )
         row = {
             name: value
             for name, value in prompt.row.items()

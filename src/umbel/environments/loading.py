@@ -60,7 +60,9 @@ class Environment:
         elif config.use:
             self.classes[None] = EnvironmentClass(config.use, f"{key}.use", config, self.runner())
         servers = [
-            stack.enter_context(closing(McpServer(server, f"{key}.mcp.{number}")))
+            stack.enter_context(
+                closing(McpServer(server, f"{key}.mcp.{number}", shared.reads_images))
+            )
             for number, server in enumerate(config.mcp)
         ]
         tools += [tool for server in servers for tool in server.tools]
@@ -130,6 +132,9 @@ class Environments:
                 for key, each in config.environments.items()
             }
             self.close = stack.pop_all().close
+
+    def reads_images(self) -> bool:
+        return self.images.processor is not None
 
     @property
     def classes(self) -> list[EnvironmentClass]:

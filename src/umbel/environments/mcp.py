@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from importlib.metadata import version
@@ -24,7 +24,10 @@ _LOG_BYTES = 2000
 class McpServer:
     """One connection serves all episodes. If it is lost, the next call makes a new one."""
 
-    def __init__(self, config: McpConfig, key: str) -> None:
+    def __init__(
+        self, config: McpConfig, key: str, reads_images: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._reads_images = reads_images
         require_extra("mcp", key, packages="'umbel[mcp]'")
         if (found := version("mcp")).startswith("1."):  # other packages still ask for it
             raise InputError(f"{key}: mcp {found} is too old. Run: pip install 'umbel[mcp]'")
@@ -79,11 +82,11 @@ class McpServer:
             raise self._unavailable("did not list its tools", error) from None
         return tools
 
-    async def _call(self, name: str, /, **arguments: Any) -> str:
+    async def _call(self, name: str, /, **arguments: Any) -> Any:
         """The client lives on a loop of its own, so that any other may call it."""
         return await asyncio.wrap_future(self._loop.submit(self._request(name, arguments)))
 
-    async def _request(self, name: str, arguments: dict[str, Any]) -> str:
+    async def _request(self, name: str, arguments: dict[str, Any]) -> Any:
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
         connection = self._connection()
@@ -95,6 +98,9 @@ class McpServer:
             raise self._unavailable("was lost during a call", error) from None
         except MCPError as error:
             raise ToolError(str(error)) from None
+        has_image = any(block.type == "image" for block in result.content)
+        if has_image and self._reads_images() and not result.is_error:
+            return [*map(_block, result.content)]
         text = "\n".join(map(_text, result.content))
         if not result.content and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
@@ -189,6 +195,12 @@ def _schema(tool: Any) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}} | tool.input_schema
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _block(block: Any) -> dict[str, str]:
+    if block.type == "image":
+        return {"type": "image", "image": f"data:image/*;base64,{block.data}"}
+    return {"type": "text", "text": _text(block)}
 
 
 def _text(block: Any) -> str:

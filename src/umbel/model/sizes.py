@@ -58,7 +58,8 @@ def count_sizes(config: ModelConfig) -> Sizes:
     layers, heads = getattr(text, "num_hidden_layers", 1), getattr(text, "num_attention_heads", 0)
     key_heads = getattr(text, "num_key_value_heads", None) or heads
     width = getattr(text, "head_dim", None) or hidden // (heads or 1)
-    frozen = () if config.has_adapter else set(tower_parameters(model).values())
+    is_frozen = not (config.has_adapter or config.train_vision)
+    frozen = set(tower_parameters(model).values()) if is_frozen else ()
     return Sizes(
         parameters=model.num_parameters(),
         trainable=sum(p.numel() for p in model.parameters() if p.requires_grad and p not in frozen),

@@ -14,6 +14,7 @@ from umbel.monitoring.diagnosis import Diagnosis
 from umbel.monitoring.listener import Control, Finding, Listener, Record
 from umbel.monitoring.metrics import group_line
 from umbel.monitoring.report.writer import ReportWriter
+from umbel.monitoring.thumbnails import save_thumbnails
 from umbel.monitoring.tracking import TrackerListener
 from umbel.store.folder import COMPLETIONS, FINDINGS, METRICS, RunFolder, plain
 from umbel.store.logs import Line, read_lines
@@ -68,6 +69,7 @@ class EventDispatcher:
         opening = {"step": record.step, "split": record.split}
         lines = map(group_line, record.groups[:kept], record.advantages)
         self._folder.append(COMPLETIONS, (opening | line for line in lines))
+        save_thumbnails(self._folder.path, record.groups[:kept])
         self._folder.append(METRICS, [record.metrics])
         if findings := self._diagnosis.observe(plain(record.metrics), record.groups):
             self._folder.append(FINDINGS, map(asdict, findings))

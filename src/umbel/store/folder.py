@@ -22,11 +22,15 @@ from umbel.system.atomic import flush, remove, write_text, writing
 FORMAT_VERSION = 1
 ABOUT, CONFIG, FINAL, REPORT = "run.json", "config.toml", "final", "report.html"
 METRICS, COMPLETIONS, FINDINGS = LOGS = "metrics.jsonl", "completions.jsonl", "findings.jsonl"
-UNSOLVED = "unsolved.jsonl"
+UNSOLVED, THUMBNAILS = "unsolved.jsonl", "thumbnails"
 CHECKPOINTS, TENSORBOARD = "checkpoints", "tensorboard"
 ADAPTER_CONFIG = "adapter_config.json"  # PEFT's, beside an adapter's weights
 _RUN_FILES = ABOUT, CONFIG, *LOGS, UNSOLVED, FINAL, REPORT
-_RUN_PATTERNS = f"{CHECKPOINTS}/step-*", f"{TENSORBOARD}/events.out.tfevents.*"
+_RUN_PATTERNS = (
+    f"{CHECKPOINTS}/step-*",
+    f"{TENSORBOARD}/events.out.tfevents.*",
+    f"{THUMBNAILS}/{'[0-9a-f]' * 16}.jpg",
+)
 
 
 class RunFolder:

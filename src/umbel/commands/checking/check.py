@@ -11,6 +11,7 @@ from pathlib import Path
 from umbel.commands.checking.cost import Cost, estimate_cost
 from umbel.commands.checking.episodes import episode_problems
 from umbel.commands.checking.gold import GoldProbe, probe_gold
+from umbel.commands.checking.images import image_cost
 from umbel.commands.checking.probing import RewardProber
 from umbel.commands.checking.problems import (
     Problem,
@@ -45,6 +46,7 @@ class Check:
     golds: Sequence[GoldProbe]
     cost: Cost
     problems: Sequence[Problem]
+    images: str = ""  # what they cost, if there are any
 
     def __repr__(self) -> str:
         return f"<Check: {self.verdict}>"
@@ -105,7 +107,8 @@ def check(config: Config, count: int | None, warn: Callable[[str], None]) -> Che
                 *hacking_problems(tricks, scorer),
             ]
         problems += memory_problems(config, cost, fullest=max(peaks, key=peaks.__getitem__))
-        return Check(components.model.summary, groups, tricks, golds, cost, problems)
+        images = image_cost(groups, inputs.images.processor)
+        return Check(components.model.summary, groups, tricks, golds, cost, problems, images)
 
 
 def _sample_groups(

@@ -30,6 +30,8 @@ def show_check(printer: ConsolePrinter, found: Check) -> None:
         f"\nA prompt, as the model sees it ({counted(len(group.prompt.ids), 'token')})", "bold"
     )
     printer.say(group.prompt.text, "cyan")
+    if found.images:
+        printer.say(found.images)
     if are_examples(found.groups):
         _show_target(printer, found.groups)
     else:

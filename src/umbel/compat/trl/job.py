@@ -20,12 +20,14 @@ from umbel.compat.trl.rollout_func import RolloutFunc
 from umbel.compat.trl.strategies import evaluation_strategy
 from umbel.config.overrides import merge
 from umbel.config.table import as_list
+from umbel.data.image_processor import image_token_id
+from umbel.data.image_rows import COLUMNS
 from umbel.distributed.launch import is_rank_zero, launched_processes
 from umbel.errors import InputError, brief
-from umbel.model.loading import load_model
+from umbel.model.loading import load_architecture, load_model, load_processor
 from umbel.model.network import Network
 from umbel.monitoring.listener import Control
-from umbel.runtime.loaded import adapter_for
+from umbel.runtime.loaded import adapter_for, tokenizer_for
 from umbel.store.folder import ADAPTER_CONFIG, FINAL
 
 _SAME_NAMES = (
@@ -44,6 +46,7 @@ class Job:
         self, trainer: Any, model: Any, peft_config: Any, bits: Any, keys: Mapping[str, Any]
     ) -> None:
         self._trainer, self._keys = trainer, dict(keys)
+        self.has_images = False
         if peft_config is not None and not isinstance(model, str | os.PathLike):
             import peft
 
@@ -91,6 +94,7 @@ class Job:
         if self.running:
             path, bits, lora = self.running.model, None, None
         model = {"path": path, "tokenizer": trainer.processing_class, "quantize": bits}
+        model["train_vision"] = self.has_images or None  # as TRL does
         no_rows: Any = None if trainer.environment_factory else []
         out.settings |= {
             "model": {key: value for key, value in model.items() if value is not None},
@@ -116,6 +120,15 @@ class Job:
         opened = out.open(keys=merge(self._own_keys(), keys or {}))
         self._updates = opened.config.objective.updates_per_step
         return opened
+
+    def processing_class(self) -> Any:
+        """The processor if the model is to read images, and else the tokenizer."""
+        config, rows = self.open().config, self._trainer.train_dataset
+        first = rows[0] if isinstance(rows, list) and rows else {}
+        columns = {*(getattr(rows, "column_names", None) or first)} - {*config.data.ignore_columns}
+        if not columns.isdisjoint(COLUMNS):
+            self.has_images = image_token_id(load_architecture(config.model)) is not None
+        return load_processor(config.model) if self.has_images else tokenizer_for(config)
 
     @property
     def output(self) -> Path:

@@ -29,7 +29,6 @@ from umbel.config.table import as_list
 from umbel.distributed.launch import is_rank_zero, launched_processes
 from umbel.errors import InputError, suggestion
 from umbel.run import Run
-from umbel.runtime.loaded import tokenizer_for
 from umbel.store.checkpoints import Checkpoints
 from umbel.store.folder import FINAL
 from umbel.store.logs import total_seconds
@@ -85,7 +84,7 @@ class GRPOTrainer(BaseTrainer):
         self.state.is_local_process_zero = self.accelerator.is_local_main_process
         self._metrics: Any = {mode: defaultdict(list) for mode in ("train", "eval")}
         self._job = Job(self, model, peft_config, quantization_config, umbel or {})
-        self.processing_class = tokenizer_for(self._job.open().config)
+        self.processing_class = self._job.processing_class()
         if args.metric_for_best_model is None and args.load_best_model_at_end:
             args.metric_for_best_model = "reward"
         if args.greater_is_better is None and args.metric_for_best_model:

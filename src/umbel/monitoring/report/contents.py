@@ -1,5 +1,6 @@
 """What the report shows of a run. Its size is bounded, however long the run is."""
 
+import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -11,6 +12,7 @@ from umbel.monitoring.episodes import ShownTurn, ending_note, shown_turns
 from umbel.monitoring.metrics import mean_score
 from umbel.monitoring.report.comparison import comparisons, held_out_lines
 from umbel.monitoring.report.curves import curves, held_out_scale, score_curves
+from umbel.monitoring.thumbnails import embedded
 from umbel.monitoring.verdict import Verdict, measures, reward_changes, verdict
 from umbel.store.baselines import best_value, comparable, is_score, stages_of, training_stage
 from umbel.store.checkpoints import Checkpoints
@@ -50,7 +52,7 @@ def run_contents(path: Path) -> dict[str, Any]:
     if about.get("reads_the_step"):
         caveat = "A reward reads the step, so any change may be its own and not the model's."
         found = Verdict("unclear", f"{found.text} {caveat}")
-    return {
+    contents = {
         "name": printable(settings.get("logging", {}).get("name") or path.resolve().name),
         "model": printable(settings["model"]["path"]),
         "status": about.get("status"),
@@ -84,6 +86,8 @@ def run_contents(path: Path) -> dict[str, Any]:
         "unsolved": _unsolved(path),
         "settings": {key: printable(format_value(value)) for key, value in flattened(settings)},
     }
+    shown = json.dumps([contents["evaluations"], contents["groups"]], ensure_ascii=False)
+    return contents | {"thumbnails": embedded(path, shown)}
 
 
 def _defaults() -> Iterator[tuple[str, str]]:

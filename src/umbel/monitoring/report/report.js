@@ -186,10 +186,18 @@
 
   const ending = (prompt) => prompt.replace(/\s+/g, " ").slice(-90);
 
+  // A text's pieces, with a thumbnail for each image that it names.
+  function pictured(text) {
+    return text.split(/(⟦image [0-9a-f]{16}⟧)/).map((piece) => {
+      const src = piece.startsWith("⟦") && runs.map((run) => run.thumbnails[piece.slice(7, -1)]).find(Boolean);
+      return typeof src === "string" ? Object.assign(make("img"), { src, alt: piece, title: piece }) : piece;
+    });
+  }
+
   // A completion's text, or an episode turn by turn.
   function written({ text, turns }) {
     if (!turns) return make("pre", text);
-    const turn = ([kind, speaker, said]) => make(`div.turn.${kind}`, make("span.soft", speaker), make("pre", said));
+    const turn = ([kind, speaker, said]) => make(`div.turn.${kind}`, make("span.soft", speaker), make("pre", pictured(said)));
     return make("div.episode", turns.map(turn));
   }
 
@@ -224,7 +232,7 @@
         groups.map((group) => answer("sampled", group?.completions[n])),
       );
       if (groups.some((group) => group?.greedy)) answers.unshift(groups.map((group) => answer("greedy", group?.greedy)));
-      return [make("pre.prompt", prompt), table(titles, answers, "table.rows.equal")];
+      return [make("pre.prompt", pictured(prompt)), table(titles, answers, "table.rows.equal")];
     };
     if (!offline && sides[0].groups.length) {
       main.append(browser(id, sides[0].groups, (group, n) => `${n + 1}. ${ending(group.prompt)}`, show));
@@ -237,7 +245,7 @@
     const label = (group) =>
       `${several ? `${group.run}, s` : "S"}tep ${group.step}${group.supervised ? "" : ` · mean ${number(group.mean)}`} · ${ending(group.prompt)}`;
     const show = (group) => {
-      if (group.supervised) return [make("pre.prompt", group.prompt), written(group.completions[0])];
+      if (group.supervised) return [make("pre.prompt", pictured(group.prompt)), written(group.completions[0])];
       const names = Object.keys(group.completions[0].rewards);
       const rows = [...group.completions]
         .sort((a, b) => b.advantage - a.advantage)
@@ -248,7 +256,7 @@
         ]);
       const more = group.size > rows.length ? `The first ${rows.length} of ${group.size} completions.` : "";
       return [
-        make("pre.prompt", group.prompt),
+        make("pre.prompt", pictured(group.prompt)),
         table(["Advantage", "Score", ...names, "Completion"], rows),
         make("p.soft", more),
       ];
