@@ -21,6 +21,7 @@ from tests.scripted import three_of_eight
 from tests.test_gradients import assert_same_gradient
 from tests.test_offline import scored_rows
 from tests.test_resume import final
+from tests.vision import picture, tiny_vlm
 from umbel.config import load_config
 from umbel.distributed.world import World
 
@@ -87,6 +88,7 @@ CASES = {
         },
         "objective": {"loss": "umbel.objective.surrogates.clipped", "iterations": 2},
     },
+    "images": {"sampling": {"prompts": 2, "group_size": 3, "max_tokens": 4}},  # see `Runs`
     "offline": {
         "data": {"train": scored_rows(10), "eval_share": 0.3},
         "rewards": [],
@@ -120,6 +122,13 @@ class Runs:
     def __init__(self, folder):
         self.folder, self.printed, self._outcomes = folder, {}, {}
         self.usual = usual(saved_model(folder / "model", initializer_range=0.05))
+        vlm, (model, processor) = folder / "vlm", tiny_vlm("idefics3")
+        for each in (model, processor):
+            each.save_pretrained(vlm)
+        picture(0).save(folder / "0.png")
+        # One process has only text.
+        rows = [{"prompt": "a", "image": str(folder / "0.png")}, {"prompt": "b", "image": None}]
+        CASES["images"] |= {"model": str(vlm), "data": {"train": rows}}
 
     def path(self, size, strategy, case):
         if size > 1:

@@ -1,5 +1,6 @@
 """A real vLLM, in process and as a server. Run by `make test-vllm`."""
 
+import json
 import os
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import torch
 
 import umbel
 from umbel.cli.demo import demo_config
+from umbel.cli.images_demo import images_demo_config
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
 
 pytestmark = pytest.mark.vllm
@@ -33,7 +35,8 @@ SEEDS = {("vllm-server", "full"): 2, ("vllm", "lora"): 3}
 
 
 class Server:
-    def __init__(self, lora):
+    def __init__(self, lora, model=MODEL, *flags):
+        self.model, self.flags = model, flags
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.url, self.lora = f"http://127.0.0.1:{self.port}", lora
@@ -41,14 +44,14 @@ class Server:
 
     def start(self):
         flags = (
-            f"--model {MODEL} --host 127.0.0.1 --port {self.port} --dtype {DTYPE} "
+            f"--model {self.model} --host 127.0.0.1 --port {self.port} --dtype {DTYPE} "
             "--max-model-len 256 --enforce-eager --block-size 32 --gpu-memory-utilization 0.3 "
             "--logprobs-mode processed_logprobs --generation-config vllm"
         ).split() + ["--enable-lora"] * self.lora
         ours = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         with open("server.log", "a") as log:  # noqa: PTH123
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *flags],
+                [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *flags, *self.flags],
                 env=os.environ | ours,
                 stdout=log,
                 stderr=log,
@@ -115,3 +118,38 @@ def test_the_demo_is_learned_through_a_server_that_restarts(weights, capsys):
         server.stop()
         print(printed := capsys.readouterr().out)
     assert "gets the weights again" in printed
+
+
+@pytest.mark.parametrize("engine", ["vllm", "vllm-server"])
+def test_an_image_that_is_sent_again_passes_the_tower_as_it_is_now(engine):
+    keys, server = images_demo_config(), None
+    model, rows = keys["model"] | {"train_vision": True}, keys["data"]["train"][:1]
+    vllm = {"max_length": 256, "options": {"enforce_eager": True, "block_size": 32}}
+    vllm["options"] |= {"skip_mm_profiling": True, "limit_mm_per_prompt": {"image": 1}}
+    if engine == "vllm-server":
+        flags = "--enable-scale-out", "--skip-mm-profiling", "--mm-processor-kwargs"
+        server = Server(False, model["path"], *flags, json.dumps(model["processor_options"]))
+        vllm = {"url": server.url, "wait_seconds": 400}
+    try:
+        run = umbel.train(
+            model=model,
+            output="run",
+            steps=2,
+            data={"train": rows},
+            rewards=[lambda completion: len(completion)],
+            sampling={
+                "engine": engine,
+                "prompts": 1,
+                "group_size": 8,
+                "max_tokens": 4,
+                "temperature": 2,
+            },
+            optimizer={"learning_rate": 3e-5},
+            checkpoint={"keep": 0},
+            vllm=vllm,
+        )
+    finally:
+        if server:
+            server.stop()
+    print(engine, "sampler gaps:", gaps := [line["sampler_gap"] for line in run.metrics])
+    assert run.metrics[0]["grad_norm"] > 0 and max(gaps) < (1e-3 if DTYPE == "float32" else 0.05)

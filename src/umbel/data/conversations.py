@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -75,6 +75,12 @@ def text_of(message: Mapping[str, Any]) -> str:
 def is_image_block(part: Any) -> bool:
     kind = part.get("type") if isinstance(part, Mapping) else None
     return kind in ("image", "image_url", "input_image")
+
+
+def image_blocks(turns: Messages) -> Iterator[Any]:
+    for turn in turns:
+        if isinstance(content := turn.get("content"), list | tuple):
+            yield from filter(is_image_block, content)
 
 
 def without_images(content: Any) -> Any:

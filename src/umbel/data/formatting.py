@@ -11,6 +11,7 @@ from umbel.data.conversations import (
     as_messages,
     as_turns,
     content_text,
+    image_blocks,
     is_image_block,
     is_left_open,
     text_of,
@@ -191,7 +192,9 @@ class PromptFormatter:
         asked = [text_of(turn) for turn in as_turns(prompt) if turn["role"] == "user"]
         cells = [row[column] for column in self._asked]
         is_blank = bool(cells) and all(isinstance(c, str) and not c.strip() for c in cells)
-        if is_blank or (asked and not asked[-1].strip()):
+        if (is_blank or (asked and not asked[-1].strip())) and not any(
+            image_blocks(as_turns(prompt))
+        ):
             yield f"the question is blank, and is trained on as it is. {_FIX}"
 
 
@@ -243,6 +246,6 @@ def _checked(prompt: Any, place: str) -> str | Messages:
                 f"{place}: message {number} has {cause}, but umbel gives the model only text and "
                 "images. Make it text, or remove the row."
             )
-    if not any(map(text_of, messages)):
+    if not any(map(text_of, messages)) and not any(image_blocks(messages)):
         raise InputError(f"{place}: the prompt is empty, as all its messages are. {_FIX}")
     return messages

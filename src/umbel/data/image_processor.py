@@ -106,6 +106,37 @@ class ImageProcessor:
             ids[place] = token
         return ids
 
+    def collapsed(self, ids: Sequence[int]) -> list[int]:
+        """With `token` in the place of each image's expansion, as before the processor."""
+        tokenizer, found, start = self.processor.tokenizer, list[int](), 0
+        added, firsts = (
+            tokenizer.added_tokens_decoder,
+            [n for n, each in enumerate(ids) if images_in([each])],
+        )
+
+        def without(words: Sequence[int], before: str, after: str) -> list[int]:
+            """Plain text at an expansion's ends may share a token with its neighbours."""
+            if not (before or after):
+                return [*words]
+            text = tokenizer.decode([*words]).removeprefix(before).removesuffix(after)
+            return tokenizer(text, add_special_tokens=False)["input_ids"]
+
+        def between(part: Sequence[int], before: str, after: str) -> list[int]:
+            runs = [[*run] for _, run in groupby(part, added.__contains__)]
+            ends = ((before * (n == 0), after * (n == len(runs) - 1)) for n in range(len(runs)))
+            return [t for run, own in zip(runs, ends, strict=True) for t in without(run, *own)]
+
+        trailing = ""
+        for first, image in zip(firsts, images_in(ids), strict=True):
+            own = tokenizer(self.expansion(image.size).text, add_special_tokens=False)["input_ids"]
+            controls = [n for n, each in enumerate(own) if each in added]
+            opening = first - own.index(self.token_id) + controls[0]
+            found += between(ids[start:opening], trailing, tokenizer.decode(own[: controls[0]]))
+            found.append(tokenizer.convert_tokens_to_ids(self.token))
+            start = opening + controls[-1] - controls[0] + 1
+            trailing = tokenizer.decode(own[controls[-1] + 1 :])
+        return found + between(ids[start:], trailing, "")
+
     def _expansion(self, size: tuple[int, int]) -> Expansion:
         """It depends only on the size, which is checked when the tower runs."""
         tokenizer = self.processor.tokenizer

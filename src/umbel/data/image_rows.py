@@ -2,12 +2,12 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from umbel.data.conversations import as_turns, is_image_block, text_of
+from umbel.data.conversations import as_turns, image_blocks, is_image_block, text_of
 from umbel.data.image_files import ImageReader, has_own_image
 from umbel.data.image_processor import ImageProcessor
 from umbel.errors import InputError
@@ -55,7 +55,7 @@ class RowImages:
                 f"{place}: the prompt names an image as a run's log does, and a log holds no "
                 "images. Train on the rows that the run was given."
             )
-        listed, blocks = self._listed(row, read), [*_blocks(turns)]
+        listed, blocks = self._listed(row, read), [*image_blocks(turns)]
         if not listed and not blocks:
             return Attached(prompt, [])
         if not self.processor:
@@ -120,12 +120,6 @@ def _listed_in_cell(text: str) -> Any:
     with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
         return ast.literal_eval(text.strip()) if text.lstrip().startswith("[") else text
     return text
-
-
-def _blocks(turns: Messages) -> Iterator[Any]:
-    for turn in turns:
-        if isinstance(content := turn.get("content"), list | tuple):
-            yield from filter(is_image_block, content)
 
 
 def _in_blocks(turns: Messages, marks: list[str]) -> Messages:

@@ -20,6 +20,7 @@ from umbel.runtime.fitting import require_fit
 from umbel.runtime.inputs import Inputs, TrainingInputs
 from umbel.runtime.loaded import LoadedModel, device_for, loaded
 from umbel.sampling.engine import SharedEngine
+from umbel.sampling.vllm.choosing import TOWER_ADAPTER
 from umbel.sampling.vllm.engine import VllmEngine
 from umbel.store.checkpoints import Checkpoint
 from umbel.system.allocator import memory_kept
@@ -56,6 +57,13 @@ class Components:
         )
         engine: SharedEngine = DistributedEngine(model.engine, weights)
         if config.uses_vllm:
+            if (
+                model.sees
+                and model.network.adapted
+                and (tower := model.policy.tower)
+                and tower.trains
+            ):
+                raise InputError(TOWER_ADAPTER)
             engine = VllmEngine(
                 config, weights, inputs.tokenizer, lambda: self.optimizer.updates, folder, run_id
             )

@@ -7,12 +7,24 @@ from typing import Any, NamedTuple, Protocol
 SUPPORTED = "umbel supports vLLM 0.32 to 0.35"
 
 Job = tuple[Sequence[int], dict[str, Any]]  # a prompt's ids, and vLLM's sampling parameters
+IMAGES = "images"  # among those parameters, the `ImagePrompt` that is sent in place of the ids
+
+
+class ImagePrompt(NamedTuple):
+    ids: list[int]  # with one token for each image, which vLLM expands again
+    pictures: list[Any]  # PIL's
+    options: dict[str, Any]  # for the processor
+
+
+def sampling_parameters(job: Job) -> dict[str, Any]:
+    return {name: value for name, value in job[1].items() if name != IMAGES}
 
 
 class VllmOutput(NamedTuple):
     ids: list[int]
     logprobs: list[float]
     finish_reason: str
+    prompt_ids: list[int] | None = None  # what it made of an `ImagePrompt`
 
 
 class Weights(NamedTuple):
@@ -22,6 +34,7 @@ class Weights(NamedTuple):
     name: str
     number: int
     is_adapter: bool
+    has_new_tower: bool = False  # so the features of images that vLLM has cached are stale
 
 
 class Interrupted(Exception):

@@ -20,6 +20,10 @@ _UNSERVED_OPTIONS = "lora_bias alora_invocation_tokens layer_replication use_bdl
 _UNSERVED = {"use_dora": "dora", "modules_to_save": "modules_to_save"}
 _UNSERVED |= {name: f"options.{name}" for name in _UNSERVED_OPTIONS.split()}
 _REWRITING_THE_BASE = "pissa", "olora", "corda", "loftq"  # of which vLLM would hold the old one
+TOWER_ADAPTER = (
+    "model.train_vision: vLLM would sample without the adapter on the vision tower. Set it to "
+    'false and leave the tower out of the adapter, or use sampling.engine = "builtin".'
+)
 
 
 def check_settings(config: Config, adapter: Any) -> None:
@@ -32,6 +36,8 @@ def check_settings(config: Config, adapter: Any) -> None:
     start = getattr(adapter, "init_lora_weights", True)
     if isinstance(start, str) and start.lower().startswith(_REWRITING_THE_BASE):
         refused.append("options.init_lora_weights")
+    if adapter and config.model.train_vision:
+        raise InputError(TOWER_ADAPTER)
     if refused:
         raise InputError(
             f"lora.{refused[0]}: vLLM cannot sample through such an adapter. "

@@ -1,6 +1,6 @@
 """The engine that hands vLLM the current weights and takes token ids back."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class VllmEngine:
         world, network = weights.world, weights.network
         self._world, self._tokenizer, self._version = world, tokenizer, version
         self._end_ids = end_token_ids(network.model, tokenizer, config.sampling.end_of_turn)
+        self._images = weights.policy.tower.processor if weights.policy.tower else None
         self._drivers, prefix = drivers(config, world), f".umbel-{run_id}-"
         adapter = network.adapted and network.adapted.active_peft_config
         backend = make_backend(config, adapter, weights.device, weights.dtype, prefix, world.warn)
@@ -82,7 +83,8 @@ class VllmEngine:
         def drive() -> tuple[list[Result], list[list[VllmOutput]]]:
             if not self._backend:
                 return [], []
-            own = _Rounds(self._backend, weights, self._probe, self._tokenizer, self._end_ids)
+            jobs = JobEngine(self._backend, self._tokenizer, self._end_ids, self._images)
+            own = _Rounds(self._backend, weights, self._probe, jobs)
             results = work(own, mine) if mine else []
             if not own.probed:  # even with nothing to sample, it must go to sleep
                 own.round(lambda: None)
@@ -112,11 +114,10 @@ class _Rounds:
         backend: Backend,
         weights: Weights,
         probe: Probe,
-        tokenizer: Any,
-        end_ids: Collection[int],
+        jobs: JobEngine,
     ) -> None:
         self._backend, self._weights, self._probe = backend, weights, probe.job(UNFILTERED)
-        self._engine = TurnByTurn(JobEngine(backend, tokenizer, end_ids))
+        self._engine = TurnByTurn(jobs)
         self.probed: list[list[VllmOutput]] = []  # for all processes to verify together
 
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:

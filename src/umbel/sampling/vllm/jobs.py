@@ -5,11 +5,13 @@ from itertools import chain, islice
 from typing import Any
 
 from umbel.config.schema import SamplingConfig
+from umbel.data.image_processor import ImageProcessor
 from umbel.errors import InputError
 from umbel.groups import Completion, Ending, Group
+from umbel.images import has_images, images_in
 from umbel.sampling.engine import Request
 from umbel.sampling.sequences import has_stopped, text_of
-from umbel.sampling.vllm.backend import Backend, Job, VllmOutput
+from umbel.sampling.vllm.backend import IMAGES, Backend, ImagePrompt, Job, VllmOutput
 from umbel.system.randomness import keyed
 
 # Every setting is sent, so that no default of the model's or the server's applies.
@@ -18,7 +20,14 @@ _MOST_STOPS = 4  # that vLLM takes. umbel cuts completions at the others itself
 
 
 class JobEngine:
-    def __init__(self, backend: Backend, tokenizer: Any, end_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        tokenizer: Any,
+        end_ids: Collection[int],
+        images: ImageProcessor | None = None,
+    ) -> None:
+        self._images = images
         self._backend, self._tokenizer, self._end_ids = backend, tokenizer, end_ids
 
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
@@ -34,6 +43,12 @@ class JobEngine:
         common = UNFILTERED | {key: getattr(settings, key) for key in settings.filters}
         common |= {"stop": settings.stop[:_MOST_STOPS], "skip_special_tokens": False}
         common |= {"stop_token_ids": sorted(self._end_ids)}
+        ids = request.prompt.ids
+        if (processor := self._images) and (images := images_in(ids)):
+            pictures = [image.pixels() for image in images]
+            sent = ImagePrompt(processor.collapsed(ids), pictures, dict(processor.options))
+            common |= {IMAGES: sent, "logit_bias": {processor.token_id: -100.0}}
+            ids = tuple(map(int, ids))
 
         def job(count: int, max_tokens: int, key: tuple[int, ...] | None) -> Job:
             own = {"n": count, "max_tokens": max_tokens, "temperature": 0.0}
@@ -41,7 +56,7 @@ class JobEngine:
                 # Completion i takes seed + i, so neighbouring seeds would share completions.
                 seed = int(keyed(*key).integers(2**52))
                 own |= {"temperature": settings.temperature, "seed": seed}
-            return request.prompt.ids, common | own
+            return ids, common | own
 
         drawing = sum(not request.is_greedy(index) for index in range(request.count))
         for turn in request.continuations[:drawing]:
@@ -56,6 +71,13 @@ class JobEngine:
     ) -> Completion:
         most = request.continuation(index, settings.max_tokens).max_tokens
         ids, logprobs = written.ids, written.logprobs
+        if has_images(own := request.prompt.ids) and written.prompt_ids != [*map(int, own)]:
+            raise InputError(
+                f"{request.prompt.place}: vLLM makes other tokens of the images than umbel does "
+                f"({len(written.prompt_ids or ()):,} in the prompt, against {len(own):,}). Start "
+                "a server with the run's model.processor_options as its --mm-processor-kwargs, or "
+                'use sampling.engine = "builtin".'
+            )
         ending: Ending = "stop" if written.finish_reason == "stop" else "length"
         if further := settings.stop[_MOST_STOPS:]:
             ends = (

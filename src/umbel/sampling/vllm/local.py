@@ -5,12 +5,21 @@ own and start the user's script again.
 """
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 from umbel.errors import InputError, TrainingError, user_traceback
-from umbel.sampling.vllm.backend import SUPPORTED, Job, VllmOutput, Weights
+from umbel.sampling.vllm.backend import (
+    IMAGES,
+    SUPPORTED,
+    ImagePrompt,
+    Job,
+    VllmOutput,
+    Weights,
+    sampling_parameters,
+)
 from umbel.system.worker import Worker, WorkerDied
 
 _LAUNCHERS = "RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_"
@@ -99,21 +108,36 @@ class _Host:
             self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights.folder)})
         elif self._loaded:
             self._llm.llm_engine.remove_lora(self._loaded.number)
+        if weights.has_new_tower:
+            self._llm.llm_engine.reset_encoder_cache()
         if self._llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM did not reset its prefix cache")
         self._loaded = weights
 
     def generate(self, jobs: list[Job]) -> list[list[VllmOutput]]:
         results = self._llm.generate(
-            [{"prompt_token_ids": list(ids)} for ids, _ in jobs],
-            [self._vllm.SamplingParams(**parameters) for _, parameters in jobs],
+            [_prompt(ids, parameters.get(IMAGES)) for ids, parameters in jobs],
+            [self._vllm.SamplingParams(**sampling_parameters(job)) for job in jobs],
             lora_request=self._adapter,
             use_tqdm=False,
         )
-        return [list(map(_written, result.outputs)) for result in results]
+        return [
+            [
+                _written(each, result.prompt_token_ids if IMAGES in job[1] else None)
+                for each in result.outputs
+            ]
+            for job, result in zip(jobs, results, strict=True)
+        ]
 
 
-def _written(output: Any) -> VllmOutput:
+def _prompt(ids: Sequence[int], sent: ImagePrompt | None) -> dict[str, Any]:
+    if not sent:
+        return {"prompt_token_ids": list(ids)}
+    images = {"multi_modal_data": {"image": sent.pictures}, "mm_processor_kwargs": sent.options}
+    return {"prompt_token_ids": sent.ids} | images
+
+
+def _written(output: Any, prompt_ids: list[int] | None) -> VllmOutput:
     ids = list(output.token_ids)
     logprobs = [step[token].logprob for token, step in zip(ids, output.logprobs, strict=True)]
-    return VllmOutput(ids, logprobs, output.finish_reason)
+    return VllmOutput(ids, logprobs, output.finish_reason, prompt_ids)

@@ -30,7 +30,9 @@ class Publisher:
                     save_network(network, None, stored, self._parent / name, untied=True)
 
             self._weights.world.on_main(write)
-        return Weights(self._parent / name, name, self._number, bool(network.adapted))
+        tower = self._weights.policy.tower
+        kinds = bool(network.adapted), bool(tower and tower.trains)
+        return Weights(self._parent / name, name, self._number, *kinds)
 
     def clear(self) -> None:
         """Remove this run's versions, those of an attempt that was killed among them."""

@@ -1,5 +1,8 @@
 """A stock `vllm serve`, over HTTP."""
 
+import base64
+import io
+import json
 import os
 import shlex
 import time
@@ -15,10 +18,19 @@ import torch
 from umbel.config import Config
 from umbel.errors import InputError, TrainingError, brief
 from umbel.model.identity import same_model
-from umbel.sampling.vllm.backend import SUPPORTED, Interrupted, Job, VllmOutput, Weights
+from umbel.sampling.vllm.backend import (
+    IMAGES,
+    SUPPORTED,
+    Interrupted,
+    Job,
+    VllmOutput,
+    Weights,
+    sampling_parameters,
+)
 
 _REQUESTS_AT_ONCE = 128
 _MOST_RESTARTS_IN_A_CALL = 2
+_TOKENS_ROUTE = "/inference/v1/generate"
 _RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # that vLLM can be started for
 
 
@@ -26,6 +38,11 @@ def lora_rank(adapter: Any) -> int:
     """What vLLM must make room for, given PEFT's settings."""
     largest = max([adapter.r, *(adapter.rank_pattern or {}).values()])
     return next((rank for rank in _RANKS if rank >= largest), largest)
+
+
+def _data_url(picture: Any) -> str:
+    picture.save(data := io.BytesIO(), "PNG", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
 
 
 def _spare_gpu(device: torch.device) -> str | None:
@@ -48,18 +65,21 @@ class Server:
         warn: Callable[[str], None],
     ) -> None:
         """`device` is the trainer's. `prefix` begins the names of this run's adapters."""
-        self._device = device
+        self._device, self._processor_options = device, config.model.processor_options
         self._settings, self._model, self._prefix, self._warn = config.vllm, model, prefix, warn
         self._adapter, self._max_tokens = adapter, config.sampling.max_tokens
         self._served = ""  # the name that the server has for the base model
         self._weights: Weights | None = None
-        self._is_loaded = False
+        self._is_loaded = self._sends_images = False
         key = os.environ.get("VLLM_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
     @property
     def _start_line(self) -> str:
         lora = f" --enable-lora --max-lora-rank {lora_rank(self._adapter)}" if self._adapter else ""
+        options = shlex.quote(json.dumps(self._processor_options))
+        images = f" --mm-processor-kwargs {options}" if self._processor_options else ""
+        images += " --enable-scale-out" * self._sends_images
         where = share = ""
         if self._device.type == "cuda":  # left alone, it takes all of the first GPU
             spare = _spare_gpu(self._device)
@@ -69,7 +89,7 @@ class Server:
             f"Start it so ({SUPPORTED}):\n  {where}VLLM_SERVER_DEV_MODE=1 "
             f"{'VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 ' * bool(lora)}vllm serve "
             f"{shlex.quote(self._model)} --host 127.0.0.1 "
-            f"--logprobs-mode processed_logprobs --generation-config vllm{lora}{share}"
+            f"--logprobs-mode processed_logprobs --generation-config vllm{lora}{share}{images}"
         )
 
     def start(self) -> None:
@@ -149,6 +169,8 @@ class Server:
             self._call(
                 "POST", "/v1/load_lora_adapter", {"lora_name": weights.name, "lora_path": path}
             )
+        if weights.has_new_tower:
+            self._call("POST", "/reset_encoder_cache")
         self._reset_cache()
 
     def _unload_all_but(self, kept: str | None, timeout_seconds: float | None = None) -> list[str]:
@@ -174,12 +196,35 @@ class Server:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def _complete(self, name: str, job: Job) -> list[VllmOutput]:
+        if IMAGES in job[1]:
+            return self._complete_with_images(name, job)
         body = {"model": name, "prompt": list(job[0]), "return_token_ids": True} | job[1]
         reply = self._call("POST", "/v1/completions", body)
         try:
             return [
                 VllmOutput(
                     list(c["token_ids"]), c["logprobs"]["token_logprobs"], c["finish_reason"]
+                )
+                for c in sorted(reply["choices"], key=lambda choice: choice["index"])
+            ]
+        except (KeyError, TypeError):
+            raise self._error("gives no token ids or log-probs.") from None
+
+    def _complete_with_images(self, name: str, job: Job) -> list[VllmOutput]:
+        """Only this route takes both token ids and images."""
+        sent, self._sends_images = job[1][IMAGES], True
+        body = {"model": name, "token_ids": sent.ids, "sampling_params": sampling_parameters(job)}
+        parts = [{"type": "image_url", "url": _data_url(each)} for each in sent.pictures]
+        reply = self._call(
+            "POST", _TOKENS_ROUTE, body | {"content_parts": parts, "return_token_ids": True}
+        )
+        try:
+            return [
+                VllmOutput(
+                    list(c["token_ids"]),
+                    [each["logprob"] for each in c["logprobs"]["content"]],
+                    c["finish_reason"],
+                    reply["prompt_token_ids"],
                 )
                 for c in sorted(reply["choices"], key=lambda choice: choice["index"])
             ]
