@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 class FakeVllm(ThreadingHTTPServer):
     request_queue_size = 256
+    lock = threading.Lock()  # one for all, as transformers cannot load two models at once
 
     def __init__(self, model, *faults):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -25,7 +26,7 @@ class FakeVllm(ThreadingHTTPServer):
             model,
             set(faults),
         )
-        self.calls, self.lock, self.most_adapters, self.drops = [], threading.Lock(), 0, 0
+        self.calls, self.most_adapters, self.drops = [], 0, 0
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -150,6 +151,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         with self.server.lock:
+            if "down" in self.server.faults:
+                return
             if self.server.drops and self.path == "/v1/completions":
                 self.server.drops -= 1
                 self.server.restart()

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 import umbel
 from tests.conftest import saved_model
+from tests.fake_vllm import FakeVllm
 from tests.scripted import three_of_eight
 from tests.test_gradients import assert_same_gradient
 from tests.test_offline import scored_rows
@@ -122,6 +123,7 @@ class Runs:
     def __init__(self, folder):
         self.folder, self.printed, self._outcomes = folder, {}, {}
         self.usual = usual(saved_model(folder / "model", initializer_range=0.05))
+        self.server = FakeVllm(self.usual["model"])
         vlm, (model, processor) = folder / "vlm", tiny_vlm("idefics3")
         for each in (model, processor):
             each.save_pretrained(vlm)
@@ -142,6 +144,11 @@ class Runs:
             self._launch(size)
         return self._outcomes[size]
 
+    def lagged(self, output, strategy="data_parallel"):
+        sampling = self.usual["sampling"] | {"engine": "vllm-server", "lag": 1}
+        keys = {"sampling": sampling, "vllm": {"url": self.server.url}, "output": output}
+        return self.usual | keys | {"distributed": {"strategy": strategy}}
+
     def _launch(self, size):
         cases = (
             CASES | TROUBLES
@@ -159,6 +166,7 @@ class Runs:
                 configs[f"{strategy} {case}"] = self.usual | keys | own
         if size == 2:
             configs["three of eight"] = {"model": self.usual["model"], "output": "three of eight"}
+            configs |= {f"{each} lag": self.lagged(f"2 {each} lag", each) for each in STRATEGIES}
             slow = {"rewards": reward("slow_on_one"), "distributed": {"timeout_seconds": 5}}
             configs["slow"] = (
                 self.usual | slow | {"steps": 1, "output": "slow", "data": {"train": ["a"]}}
@@ -176,7 +184,8 @@ class Runs:
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    return Runs(tmp_path_factory.mktemp("ranks"))
+    with (found := Runs(tmp_path_factory.mktemp("ranks"))).server:
+        yield found
 
 
 def first_moments(path, step):
@@ -241,6 +250,14 @@ def test_when_three_of_eight_call_tools_each_process_continues_and_closes_its_ow
         assert main[key] == alone[key]
     assert main["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-4)
     assert (sorted(main["closed"]), other["closed"]) == (sorted("ac" * 8), ["b"] * 8)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_with_a_lag_two_processes_train_as_one_does(runs, strategy):
+    assert "error" not in runs.outcomes(2)[0][f"{strategy} lag"]
+    alone, path = umbel.train(runs.lagged("alone")), runs.folder / f"2 {strategy} lag"
+    assert_same_gradient(first_moments(path, 2), first_moments(alone.path, 2), 1e-3)
+    assert_alike(path, alone.path)
 
 
 def test_under_fsdp_each_of_two_holds_half(runs):

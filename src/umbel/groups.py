@@ -89,6 +89,7 @@ class ScoredGroup(Group):
     greedy_transcript: Transcript | None = None
     # Held out: this prompt's values of each measure, by which two models are paired.
     measures: dict[str, list[float]] = field(default_factory=dict)
+    weights_step: int | None = None  # under a lag: the step after which its sampler got its weights
 
     def part(self, kept: slice) -> "ScoredGroup":
         """The same with only some of its completions."""

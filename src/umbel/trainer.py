@@ -58,14 +58,18 @@ def _train(session: Session) -> None:
 
     # 3. Update: raise each completion's log-probs in proportion to its advantage. The clipped
     # loss (objective/loss.py) is accumulated over micro-batches, and then the optimizer steps.
+    # Under `sampling.lag`, vLLM samples the next step meanwhile.
+    is_last = step == session.inputs.steps
+    wait_for_next = dict if is_last else components.source.start_next(session.trainer_state(step))
     with session.atomic_step() as before_moving:
         metrics = components.updater.update(batch, step, before_moving)
         metrics["update_seconds"] = time.perf_counter() - update_start
         metrics |= components.text_loss.metrics(step)
+        metrics |= wait_for_next()
         metrics["seconds"] = time.perf_counter() - start
         session.record(step_record(step, rollouts, batch, metrics, session.inputs.scorer))
-    if components.updater.failure:
-        raise components.updater.failure
+    if failure := components.updater.failure or components.source.failure:
+        raise failure
 
 
 def _evaluate(session: Session) -> None:

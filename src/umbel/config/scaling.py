@@ -1,11 +1,12 @@
 """The tables for several processes and for vLLM."""
 
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
 from umbel.config.table import Float, Int, Keywords, Table
+from umbel.errors import brief
 
 
 class DistributedConfig(Table):
@@ -26,8 +27,8 @@ class VllmConfig(Table):
     max_gap: Float | None = Field(default=None, gt=0)
     """The most that its log-probs may differ from the trainer's, on average, after an update. By
     default 0.1, or 0.5 with `model.quantize`."""
-    url: str = "http://127.0.0.1:8000"
-    """The server's address. A key, if it wants one, is read from `VLLM_API_KEY`."""
+    url: str | list[str] = "http://127.0.0.1:8000"
+    """The server's address, or a list of several. A key is read from `VLLM_API_KEY`."""
     wait_seconds: Float = Field(default=300.0, ge=0)
     """How long to wait for a server that is starting, or starting again."""
     timeout_seconds: Float = Field(default=1800.0, gt=0)
@@ -48,15 +49,24 @@ class VllmConfig(Table):
     options: Keywords = Field(default={})
     """In process: further arguments for `vllm.LLM`."""
 
-    @field_validator("url")
+    @field_validator("url", mode="plain")
     @classmethod
-    def _address(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.username or parts.query:
-            raise ValueError("it holds a credential or a query. Put a key in VLLM_API_KEY instead.")
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError(f"found {url!r}. Write it as in http://127.0.0.1:8000.")
-        return url.rstrip("/").removesuffix("/v1")
+    def _addresses(cls, given: Any) -> str | list[str]:
+        if not isinstance(given, list | tuple):
+            return _address(given)
+        urls = [*map(_address, given)]
+        if not urls or len(set(urls)) < len(urls):
+            raise ValueError(f"found {brief(given)}. Name each server once.")
+        return urls
+
+
+def _address(url: Any) -> str:
+    parts = urlsplit(url if isinstance(url, str) else "")
+    if parts.username or parts.query:
+        raise ValueError("it holds a credential or a query. Put a key in VLLM_API_KEY instead.")
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError(f"found {url!r}. Write it as in http://127.0.0.1:8000.")
+    return url.rstrip("/").removesuffix("/v1")
 
 
 SERVER_KEYS = "url", "wait_seconds", "timeout_seconds"

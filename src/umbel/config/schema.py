@@ -147,6 +147,8 @@ class SamplingConfig(Table):
     engine: Literal["builtin", "plain", "vllm", "vllm-server"] = "builtin"
     """`builtin` computes a prompt and its KV cache once for the whole group. `plain` is
     transformers' `generate`. For the others see [vLLM](vllm.md)."""
+    lag: Int = Field(default=0, ge=0, le=1)
+    """With vLLM, 1 [samples the next step](vllm.md#overlap) during this step's update."""
     replace_flat: bool = False
     """Dynamic sampling: sample further prompts in place of zero-variance groups."""
     max_prompts: Int | None = Field(default=None, ge=1)
@@ -331,6 +333,7 @@ class Config(Table):
             "sampling.replace_flat": self.sampling.replace_flat,
             "objective.correction": self.objective.corrects,
             "scoring.combine": self.scoring.combine != "sum" and not self.samples,
+            "sampling.lag": self.sampling.lag,
             "data.curriculum": self.data.curriculum,
         }
         for key in (key for key, on in online_keys.items() if on and not self.trains_on_samples):

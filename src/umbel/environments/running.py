@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from umbel.rewards.calling import EventLoop
 from umbel.rewards.loading import is_async
 from umbel.system.signals import Terminated
+from umbel.system.threads import in_background
 from umbel.system.worker import only_this_process_returns
 
 T = TypeVar("T")
@@ -36,24 +37,6 @@ class Abandoned(Exception):
 
 class _Stopped(BaseException):
     """Raised in a thread whose call has been given up."""
-
-
-def in_background(work: Callable[[], T], inline: bool = False) -> Future[T]:
-    """On a daemon thread: an executor's threads are joined at exit, hung or not."""
-    future = Future[T]()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-    if inline:
-        future.set_result(work())
-    else:
-        threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 class DaemonExecutor(ThreadPoolExecutor):

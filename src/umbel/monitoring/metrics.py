@@ -153,6 +153,8 @@ def group_line(group: ScoredGroup, advantages: Sequence[float] = ()) -> Line:
         "prompt": group.prompt.with_system,
         "completions": completions,
     }
+    if group.weights_step is not None:
+        line["weights_step"] = group.weights_step
     if group.measures:
         line["measures"] = group.measures
     if group.greedy:

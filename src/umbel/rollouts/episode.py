@@ -10,9 +10,9 @@ from functools import partial
 from umbel.data.calls import Call, Reply
 from umbel.data.chat import Dialogue
 from umbel.environments.instance import EnvironmentFailure, Instance
-from umbel.environments.running import in_background
 from umbel.groups import Completion, Ending, EpisodeEnding, Messages, Prompt, Transcript
 from umbel.sampling.engine import Turn
+from umbel.system.threads import in_background
 
 _LONGEST_TOKEN = 1000  # in characters; a text that cannot fit even so is not worth tokenising
 

@@ -10,7 +10,6 @@ from itertools import chain
 
 from umbel.config.schema import SamplingConfig
 from umbel.environments.instance import Instance
-from umbel.environments.running import in_background
 from umbel.groups import Group, Prompt, RolloutBatch, ScoredGroup
 from umbel.rewards.arguments import Context, TrainerState
 from umbel.rollouts.distributed import merge_metrics
@@ -20,6 +19,7 @@ from umbel.rollouts.rollout import RolloutParts
 from umbel.sampling.engine import Engine, Request
 from umbel.store.folder import plain
 from umbel.system.randomness import keyed
+from umbel.system.threads import in_background
 
 
 @dataclass(frozen=True)

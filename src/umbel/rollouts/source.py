@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from umbel.config import Config
@@ -22,6 +23,15 @@ class RolloutSource(ABC):
     """Gives the loop a rollout batch for each step. Its state is its position in the data."""
 
     _prompts: PromptSupply
+    failure: Exception | None = None  # that must end the run once its step is recorded
+
+    def begin(self, fingerprints: Mapping[str, int]) -> None:  # noqa: B027
+        """Those of all that decides its scores."""
+
+    def start_next(self, state: TrainerState) -> Callable[[], dict[str, float]]:
+        """Before an update, with the state after it. Returns what to call after the update, for
+        its metrics."""
+        return dict
 
     @abstractmethod
     def rollout(self, state: TrainerState) -> RolloutBatch:
@@ -45,7 +55,12 @@ class OnlineSource(RolloutSource):
         config: Config,
         curriculum: Curriculum | None = None,
     ) -> None:
-        self._prompts, self._rollout, self._scorer, self._config = prompts, rollout, scorer, config
+        self._prompts, self.own_rollout, self._scorer, self._config = (
+            prompts,
+            rollout,
+            scorer,
+            config,
+        )
         self._curriculum = curriculum
 
     def state_dict(self) -> dict[str, Any]:
@@ -58,10 +73,13 @@ class OnlineSource(RolloutSource):
             self._curriculum.load_state_dict(state.get("curriculum"))
 
     def rollout(self, state: TrainerState) -> RolloutBatch:
+        return self.rollout_by(self.own_rollout, state)
+
+    def rollout_by(self, rollout: Rollout, state: TrainerState) -> RolloutBatch:
         groups: list[ScoredGroup] = []
         logged = []
         while count := self._prompts_needed(groups):
-            sampled = self.sample(count, len(groups), state)
+            sampled = self.sample(count, len(groups), state, rollout)
             groups += sampled.groups
             logged.append(sampled.metrics)
         metrics = merge_metrics(logged)
@@ -84,7 +102,9 @@ class OnlineSource(RolloutSource):
         likely = math.ceil((sampling.prompts - useful) * len(groups) / max(useful, 1))
         return max(0, min(likely, sampling.prompts, sampling.most_prompts - len(groups)))
 
-    def sample(self, count: int, first_number: int, state: TrainerState) -> RolloutBatch:
+    def sample(
+        self, count: int, first_number: int, state: TrainerState, rollout: Rollout | None = None
+    ) -> RolloutBatch:
         """The next `count` prompts' groups, which the step numbers from `first_number`."""
         sampling, skipped = self._config.sampling, self._prompts.skipped
         key = self._config.seed, Stream.TRAINING, state.global_step + 1
@@ -92,7 +112,7 @@ class OnlineSource(RolloutSource):
             Request(prompt, sampling.group_size, (*key, number), trains=True)
             for number, prompt in enumerate(self._prompts.take(count), first_number)
         ]
-        scored = self._rollout.run(requests, sampling, state)
+        scored = (rollout or self.own_rollout).run(requests, sampling, state)
         metrics = {"skipped_rows": self._prompts.skipped - skipped}
         if self._curriculum:
             metrics["curriculum_skipped"] = self._curriculum.take_count()

@@ -1,6 +1,7 @@
 """Build the components that the training loop drives."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from umbel.evaluation.forgetting import TextLoss
 from umbel.evaluation.heldout import Evaluator, HeldOut
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
 from umbel.rollouts.distributed import DistributedEngine
+from umbel.rollouts.lagged import LaggedSource
 from umbel.rollouts.rollout import Rollout
 from umbel.rollouts.source import OfflineSource, OnlineSource, RolloutSource
 from umbel.runtime.fast_path.candidates import activation_cache_bytes
@@ -69,11 +71,16 @@ class Components:
             )
             stack.enter_context(closing(engine)).start()
         rollout = inputs.rollout(engine, weights)
-        self.source: RolloutSource = (
-            OnlineSource(inputs.prompts, rollout, inputs.scorer, config, inputs.curriculum)
-            if config.trains_on_samples
-            else OfflineSource(inputs.prompts, inputs.reader, config)
-        )
+        self.online: OnlineSource | None = None
+        self.source: RolloutSource
+        if config.trains_on_samples:
+            given = inputs.prompts, rollout, inputs.scorer, config, inputs.curriculum
+            self.source = self.online = OnlineSource(*given)
+        else:
+            self.source = OfflineSource(inputs.prompts, inputs.reader, config)
+        if self.online and isinstance(engine, VllmEngine) and config.sampling.lag:
+            alone = partial(inputs.rollout, weights=weights, world=World(world.warn))
+            self.source = LaggedSource(self.online, engine, alone, world)
         self.held_out = held_out_for(config, inputs, rollout, weights) if inputs.held_out else None
         self.text_loss = TextLoss(weights.policy, inputs.text, config.diagnosis.text_every)
 

@@ -22,7 +22,9 @@ from umbel.data.source import Source
 from umbel.data.splits import load_splits
 from umbel.data.targets import tools_in
 from umbel.data.validation import PromptValidator
+from umbel.distributed.launch import launched_processes
 from umbel.distributed.replicas import Replicas
+from umbel.distributed.world import World
 from umbel.environments.checks import check_environments, with_blank_rows
 from umbel.environments.loading import Environments
 from umbel.errors import InputError
@@ -37,7 +39,7 @@ from umbel.rollouts.openings import Openings
 from umbel.rollouts.rollout import Rollout, RolloutParts
 from umbel.runtime.loaded import adapter_for, images_for, tokenizer_for
 from umbel.sampling.engine import SharedEngine
-from umbel.sampling.vllm.choosing import check_settings
+from umbel.sampling.vllm.choosing import check_lag, check_settings
 from umbel.system.importing import require_extra
 from umbel.training.algorithms import check_algorithm
 from umbel.training.resuming import data_fingerprint
@@ -151,9 +153,11 @@ class Inputs:
         weights = rows.weights(self._warn) if split == "train" else [1.0] * len(parts)
         return MixedPrompts(parts, weights, self._warn)
 
-    def rollout(self, engine: SharedEngine, weights: Replicas) -> Rollout:
+    def rollout(
+        self, engine: SharedEngine, weights: Replicas, world: World | None = None
+    ) -> Rollout:
         parts = RolloutParts.of(engine, weights, self.scorer, self.tokenizer)
-        return make_rollout(parts, self._openings)
+        return make_rollout(replace(parts, world=world or parts.world), self._openings)
 
     def _finished(self, prompt: Prompt, source: Source) -> Prompt:
         prompt = replace(prompt, rewards=self._rewards[source.key])
@@ -304,4 +308,6 @@ def _check_settings(config: Config) -> None:
         )
     for tracker in config.logging.report_to:
         require_extra(tracker, "logging.report_to")
+    if config.sampling.lag:
+        check_lag(config, launched_processes())
     check_algorithm(config.optimizer)

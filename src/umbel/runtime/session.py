@@ -82,6 +82,7 @@ class Session:
                 | training_fingerprints(config, data, inputs.tokenizer)
             )
         )
+        components.source.begin(self._score_fingerprints)
         if components.held_out:
             components.held_out.begin(self._score_fingerprints)
         # What a checkpoint would say. `None` while the weights are between two steps.
@@ -109,9 +110,11 @@ class Session:
         is_scheduled = held_out is not None and held_out.is_due(self.step)
         return not self._evaluated and (is_scheduled or self.is_last or self._asked_to_evaluate)
 
-    def trainer_state(self) -> TrainerState:
-        epoch = self.step * self.config.sampling.prompts / self.inputs.epoch_rows
-        return TrainerState(self.step, self.inputs.steps, epoch)
+    def trainer_state(self, step: int | None = None) -> TrainerState:
+        """After that step, or by default now."""
+        step = self.step if step is None else step
+        epoch = step * self.config.sampling.prompts / self.inputs.epoch_rows
+        return TrainerState(step, self.inputs.steps, epoch)
 
     @contextmanager
     def atomic_step(self) -> Iterator[Callable[[], None]]:

@@ -29,7 +29,6 @@ from umbel.model.memory import peak_bytes
 from umbel.monitoring.diagnosis.termination import Termination
 from umbel.monitoring.metrics import are_examples
 from umbel.rewards.arguments import TrainerState
-from umbel.rollouts.source import OnlineSource
 from umbel.runtime.components import Components
 from umbel.runtime.inputs import TrainingInputs
 from umbel.sampling.routing import sampling_rows
@@ -120,7 +119,7 @@ def _sample_groups(
 ) -> list[ScoredGroup]:
     """Sample as many groups at a time as a step would, so that the timing carries over."""
     sampling = config.sampling
-    if not isinstance(components.source, OnlineSource):
+    if not components.online:
         return list(map(inputs.reader.group, inputs.prompts.take(count or 64)))
     rows = sampling_rows(config.memory, components.weights.device)
     at_once = min(sampling.prompts, max(1, rows // sampling.group_size))
@@ -128,5 +127,5 @@ def _sample_groups(
     count = count or at_once * -(-_FEWEST_GROUPS * sources // at_once)
     groups: list[ScoredGroup] = []
     while missing := count - len(groups):
-        groups += components.source.sample(min(at_once, missing), len(groups), state).groups
+        groups += components.online.sample(min(at_once, missing), len(groups), state).groups
     return groups

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Protocol
 SUPPORTED = "umbel supports vLLM 0.32 to 0.35"
 
 Job = tuple[Sequence[int], dict[str, Any]]  # a prompt's ids, and vLLM's sampling parameters
-IMAGES = "images"  # among those parameters, the `ImagePrompt` that is sent in place of the ids
+GROUP = "group"  # among those parameters, the number of its group in the step
+IMAGES = "images"  # and the `ImagePrompt` that is sent in place of the ids
 
 
 class ImagePrompt(NamedTuple):
@@ -17,7 +18,7 @@ class ImagePrompt(NamedTuple):
 
 
 def sampling_parameters(job: Job) -> dict[str, Any]:
-    return {name: value for name, value in job[1].items() if name != IMAGES}
+    return {name: value for name, value in job[1].items() if name not in (GROUP, IMAGES)}
 
 
 class VllmOutput(NamedTuple):
@@ -50,6 +51,9 @@ class Backend(Protocol):
 
     def generate(self, jobs: list[Job]) -> list[list[VllmOutput]]:
         """Per job, its completions."""
+
+    def probe(self, job: Job) -> dict[str, list[VllmOutput]]:
+        """Its completions from each vLLM that will sample in this round, by name."""
 
     def rest(self) -> None:
         """End the round."""

@@ -1,6 +1,6 @@
 """Check that vLLM can serve a config, and choose which processes drive one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from umbel.model.hardware import choose_device, choose_dtype, dtype_name
 from umbel.model.network import Network
 from umbel.sampling.vllm.backend import SUPPORTED, Backend
 from umbel.sampling.vllm.local import Local
+from umbel.sampling.vllm.pool import ServerPool
 from umbel.sampling.vllm.server import Server, lora_rank
 from umbel.system.importing import require_extra
 
@@ -54,6 +55,30 @@ def check_settings(config: Config, adapter: Any) -> None:
         raise InputError('vllm.dtype: on a GPU its LoRA kernels refuse float32. Set it to "auto".')
 
 
+def check_lag(config: Config, processes: int) -> None:
+    for why in _against_a_lag(config, processes):
+        raise InputError(f"sampling.lag: {why}, or remove the lag.")
+
+
+def _against_a_lag(config: Config, processes: int) -> Iterator[str]:
+    is_local, server = config.sampling.engine == "vllm", 'Set sampling.engine = "vllm-server"'
+    if not config.uses_vllm:
+        yield f"only vLLM can sample during an update. {server}"
+    if is_local and processes > 1:
+        yield f"with several processes it needs a server. {server}"
+    if is_local and config.vllm.sleep:
+        yield "vLLM cannot sleep while it samples. Remove vllm.sleep"
+    if not config.objective.corrects:
+        yield 'older samples need the importance correction. Set objective.correction = "truncate"'
+    for key in config.sampling.filters:
+        yield f"the importance correction is off with sampling.{key}. Remove that"
+    for key, environment in config.environments.items():
+        if not environment.threads:
+            yield f"tools then run on a thread. Set {key}.threads = true"
+        if environment.rollout:
+            yield "environment.rollout could read the model while it moves. Remove that"
+
+
 def drivers(config: Config, world: World) -> list[int]:
     """The processes that send requests. A server batches them anyway, so one does."""
     if config.sampling.engine == "vllm-server":
@@ -77,7 +102,9 @@ def make_backend(
 ) -> Backend:
     settings, name = config.vllm, _model_name(config)
     if config.sampling.engine == "vllm-server":
-        return Server(config, name, adapter, device, prefix, warn)
+        urls = [settings.url] if isinstance(settings.url, str) else settings.url
+        servers = [Server(url, config, name, adapter, device, prefix, warn) for url in urls]
+        return servers[0] if len(urls) == 1 else ServerPool(servers, settings.wait_seconds, warn)
     if settings.sleep and device.type != "cuda":
         raise InputError("vllm.sleep: vLLM sleeps only on a GPU. Remove it.")
     if adapter and device.type == "cuda" and dtype == torch.float32:  # which its kernels refuse

@@ -10,13 +10,15 @@ from umbel.distributed.replicas import Replicas
 from umbel.groups import Group
 from umbel.model.loading import end_token_ids
 from umbel.model.memory import release_memory
-from umbel.sampling.engine import Engine, Item, Request, Result
+from umbel.sampling.engine import Engine, Item, Request, Result, SharedEngine
 from umbel.sampling.turn_by_turn import TurnByTurn
 from umbel.sampling.vllm.backend import Backend, VllmOutput, Weights
 from umbel.sampling.vllm.choosing import drivers, make_backend
 from umbel.sampling.vllm.jobs import UNFILTERED, JobEngine
 from umbel.sampling.vllm.probe import Probe
 from umbel.sampling.vllm.publishing import Publisher
+
+_Probed = tuple[str, list[VllmOutput]]  # by which vLLM, and what it wrote
 
 
 class VllmEngine:
@@ -74,13 +76,11 @@ class VllmEngine:
         costs: Sequence[int],
         work: Callable[[Engine, list[Item]], list[Result]],
     ) -> list[Result]:
-        if not self._published or self._published[0] != self._version():
-            self._published = self._version(), self._publisher.publish()
-        weights = self._published[1]
+        weights = self._publish()
         owners = [self._drivers[hand] for hand in self._world.balanced(costs, len(self._drivers))]
         mine = [item for item, to in zip(items, owners, strict=True) if to == self._world.rank]
 
-        def drive() -> tuple[list[Result], list[list[VllmOutput]]]:
+        def drive() -> tuple[list[Result], list[_Probed]]:
             if not self._backend:
                 return [], []
             jobs = JobEngine(self._backend, self._tokenizer, self._end_ids, self._images)
@@ -94,15 +94,61 @@ class VllmEngine:
             self._make_room()
         found = self._world.together(drive)
         for rank in self._drivers:
-            for written in found[rank][1]:
-                self._probe.verify(rank, written)
+            for name, written in found[rank][1]:
+                self._probe.verify(rank, name, written)
         shares = [iter(results) for results, _ in found]
         return [next(shares[owner]) for owner in owners]
+
+    def synced(self) -> SharedEngine:
+        """Give vLLM today's weights. Rank 0 can then sample from them by itself with the engine
+        that this returns, while the trainer's move on."""
+        weights, backend, job = self._publish(), self._backend, self._probe.job(UNFILTERED)
+
+        def load() -> dict[str, list[VllmOutput]]:
+            assert backend
+            backend.load(weights)
+            return backend.probe(job)
+
+        probed = self._world.on_main(load)
+        for name, written in probed.items():
+            self._probe.verify(0, name, written)
+
+        def sample(requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
+            assert backend
+            jobs = JobEngine(backend, self._tokenizer, self._end_ids, self._images)
+            groups = TurnByTurn(jobs).sample(requests, settings)
+            again = backend.probe(job) if any(request.episodes for request in requests) else {}
+            for name in again.keys() & probed.keys():
+                self._probe.verify_unchanged(probed[name], again[name])
+            return groups
+
+        return _Alone(sample)
+
+    def _publish(self) -> Weights:
+        if not self._published or self._published[0] != self._version():
+            self._published = self._version(), self._publisher.publish()
+        return self._published[1]
 
     def _make_room(self) -> None:
         """torch keeps what it has freed, and vLLM is another process. Every process must have let
         go before any vLLM takes its share."""
         self._world.together(release_memory)
+
+
+class _Alone:
+    def __init__(self, sample: Callable[[Sequence[Request], SamplingConfig], list[Group]]) -> None:
+        self._sample = sample
+
+    def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
+        return self._sample(requests, settings)
+
+    def shared_out(
+        self,
+        items: Sequence[Item],
+        costs: Sequence[int],
+        work: Callable[[Engine, list[Item]], list[Result]],
+    ) -> list[Result]:
+        return work(self, [*items])
 
 
 class _Rounds:
@@ -118,21 +164,21 @@ class _Rounds:
     ) -> None:
         self._backend, self._weights, self._probe = backend, weights, probe.job(UNFILTERED)
         self._engine = TurnByTurn(jobs)
-        self.probed: list[list[VllmOutput]] = []  # for all processes to verify together
+        self.probed: list[_Probed] = []  # for all processes to verify together
 
     def sample(self, requests: Sequence[Request], settings: SamplingConfig) -> list[Group]:
         def sample() -> list[Group]:
             groups = self._engine.sample(requests, settings)
             if any(request.episodes for request in requests):
                 # A server may have restarted while tools ran, unnoticed and with its old weights.
-                self.probed += self._backend.generate([self._probe])
+                self.probed += self._backend.probe(self._probe).items()
             return groups
 
         return self.round(sample)
 
     def round(self, work: Callable[[], Result]) -> Result:
         self._backend.load(self._weights)
-        self.probed += self._backend.generate([self._probe])
+        self.probed += self._backend.probe(self._probe).items()
         result = work()
         self._backend.rest()
         return result

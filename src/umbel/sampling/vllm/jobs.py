@@ -11,7 +11,7 @@ from umbel.groups import Completion, Ending, Group
 from umbel.images import has_images, images_in
 from umbel.sampling.engine import Request
 from umbel.sampling.sequences import has_stopped, text_of
-from umbel.sampling.vllm.backend import IMAGES, Backend, ImagePrompt, Job, VllmOutput
+from umbel.sampling.vllm.backend import GROUP, IMAGES, Backend, ImagePrompt, Job, VllmOutput
 from umbel.system.randomness import keyed
 
 # Every setting is sent, so that no default of the model's or the server's applies.
@@ -42,7 +42,7 @@ class JobEngine:
     def _jobs(self, request: Request, settings: SamplingConfig) -> Iterator[Job]:
         common = UNFILTERED | {key: getattr(settings, key) for key in settings.filters}
         common |= {"stop": settings.stop[:_MOST_STOPS], "skip_special_tokens": False}
-        common |= {"stop_token_ids": sorted(self._end_ids)}
+        common |= {"stop_token_ids": sorted(self._end_ids), GROUP: (request.key or [0])[-1]}
         ids = request.prompt.ids
         if (processor := self._images) and (images := images_in(ids)):
             pictures = [image.pixels() for image in images]

@@ -42,6 +42,9 @@ class Local:
     def generate(self, jobs: list[Job]) -> list[list[VllmOutput]]:
         return self._call("generate", jobs)
 
+    def probe(self, job: Job) -> dict[str, list[VllmOutput]]:
+        return {"": self.generate([job])[0]}
+
     def rest(self) -> None:
         self._call("rest")
 

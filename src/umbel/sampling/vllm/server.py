@@ -57,6 +57,7 @@ def _spare_gpu(device: torch.device) -> str | None:
 class Server:
     def __init__(
         self,
+        url: str,
         config: Config,
         model: str,
         adapter: Any,
@@ -68,7 +69,7 @@ class Server:
         self._device, self._processor_options = device, config.model.processor_options
         self._settings, self._model, self._prefix, self._warn = config.vllm, model, prefix, warn
         self._adapter, self._max_tokens = adapter, config.sampling.max_tokens
-        self._served = ""  # the name that the server has for the base model
+        self.url, self._served = url, ""  # the name that the server has for the base model
         self._weights: Weights | None = None
         self._is_loaded = self._sends_images = False
         key = os.environ.get("VLLM_API_KEY")
@@ -105,24 +106,37 @@ class Server:
         self._weights, self._is_loaded = weights, False
 
     def generate(self, jobs: list[Job]) -> list[list[VllmOutput]]:
-        weights = self._weights
-        assert weights is not None
         for _ in range(1 + _MOST_RESTARTS_IN_A_CALL):
             try:
-                if not self._is_loaded:
-                    self._load(weights)
-                    self._is_loaded = True
-                return self._complete_all(
-                    weights.name if weights.is_adapter else self._served, jobs
-                )
+                return self.generate_once(jobs)
             except Interrupted as error:
                 why, self._is_loaded = str(error), False
             self._warn(f"The vLLM server went away ({why}). It gets the weights again when back.")
             self.start()
+        weights = self._weights
+        assert weights is not None
         raise TrainingError(
-            f"The vLLM server at {self._settings.url} keeps failing ({why}). Look at its log. It "
+            f"The vLLM server at {self.url} keeps failing ({why}). Look at its log. It "
             f"must be able to read {weights.folder}: set vllm.folder to a folder that both see."
         )
+
+    def generate_once(self, jobs: list[Job]) -> list[list[VllmOutput]]:
+        """Raises `Interrupted` where `generate` would wait for it."""
+        weights = self._weights
+        assert weights is not None
+        if not self._is_loaded:
+            self._load(weights)
+            self._is_loaded = True
+        return self._complete_all(weights.name if weights.is_adapter else self._served, jobs)
+
+    def rejoin(self) -> None:
+        """After it was lost. Raises `Interrupted` if it still is."""
+        self._call("GET", "/health", timeout_seconds=2)
+        self._identify()
+        self._is_loaded = False
+
+    def probe(self, job: Job) -> dict[str, list[VllmOutput]]:
+        return {self.url: self.generate([job])[0]}
 
     def rest(self) -> None:
         """A server has a device of its own."""
@@ -143,7 +157,7 @@ class Server:
             if time.monotonic() >= deadline:
                 raise self._error(f"did not come up in {waited}: {why}. Correct vllm.url, or:")
             if not said:
-                self._warn(f"No vLLM server at {self._settings.url} yet. Waiting up to {waited}.")
+                self._warn(f"No vLLM server at {self.url} yet. Waiting up to {waited}.")
             said = True
             time.sleep(1)
 
@@ -198,7 +212,8 @@ class Server:
     def _complete(self, name: str, job: Job) -> list[VllmOutput]:
         if IMAGES in job[1]:
             return self._complete_with_images(name, job)
-        body = {"model": name, "prompt": list(job[0]), "return_token_ids": True} | job[1]
+        body = {"model": name, "prompt": list(job[0]), "return_token_ids": True}
+        body |= sampling_parameters(job)
         reply = self._call("POST", "/v1/completions", body)
         try:
             return [
@@ -238,15 +253,15 @@ class Server:
         try:
             reply = requests.request(
                 method,
-                self._settings.url + route,
+                self.url + route,
                 json=body,
                 headers=self._headers,
-                timeout=(10, seconds),
+                timeout=(min(10, seconds), seconds),
                 allow_redirects=False,
             )
         except requests.ReadTimeout:
             raise TrainingError(
-                f"The vLLM server at {self._settings.url} took over {seconds:g} s for {route}. "
+                f"The vLLM server at {self.url} took over {seconds:g} s for {route}. "
                 "Raise vllm.timeout_seconds, or see whether it is paused, asleep or overloaded."
             ) from None
         except requests.RequestException as error:
@@ -269,4 +284,4 @@ class Server:
             return None
 
     def _error(self, what: str) -> InputError:
-        return InputError(f"vllm.url: the server at {self._settings.url} {what} {self._start_line}")
+        return InputError(f"vllm.url: the server at {self.url} {what} {self._start_line}")
