@@ -101,11 +101,28 @@ def check(
     config: ConfigFile = None,
     overrides: Overrides = None,
     groups: Annotated[int | None, typer.Option(min=1, help="How many groups to sample.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, help="Only plan a run on this many GPUs.")
+    ] = None,
+    gpu_memory: Annotated[float | None, typer.Option(min=1, help="In GB, of each of them.")] = None,
+    gpus_per_node: Annotated[int | None, typer.Option(min=1, help="By default 8.")] = None,
     as_json: AsJson = False,
     flag: ConfigFlag = None,
 ) -> None:
     """Before training: is there a signal, and what will it cost?"""
     checked = _open(config, flag, overrides).activate(ConsolePrinter(stderr=True))
+    if gpus or gpu_memory or gpus_per_node:
+        if not (gpus and gpu_memory) or groups:
+            raise InputError("A plan takes --gpus and --gpu-memory, and samples no --groups.")
+        from umbel.commands.checking.cluster import Cluster, plans_as_dict, show_plans
+
+        cluster = Cluster(gpus, gpu_memory * 1e9, gpus_per_node or 8)
+        plans = cluster.plans(checked, (notes := ConsolePrinter(stderr=as_json)).warn)
+        return (
+            print_json(plans_as_dict(cluster, plans))
+            if as_json
+            else show_plans(notes, cluster, plans)
+        )
     from umbel.commands.checking import check as checking
     from umbel.commands.checking.showing import as_dict, show_check
 

@@ -46,6 +46,10 @@ def check_algorithm(config: OptimizerConfig) -> None:
     make_algorithm(config, [torch.zeros(1, 1)], fused=True)
 
 
+def can_be_sharded(config: OptimizerConfig) -> bool:
+    return config.name != "adafactor" and not config.name.endswith("8bit")
+
+
 def state_bytes(config: OptimizerConfig) -> int:
     """Per trained parameter."""
     return _ALGORITHMS[config.name][2] + (4 if config.options.get("momentum") else 0)

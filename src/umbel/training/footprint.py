@@ -11,7 +11,7 @@ from umbel.training.masters import GPU_BUCKET
 
 _BYTES_QUANTIZED = {"4bit": 0.5625, "8bit": 1}  # NF4 has an fp32 scale for every 64 values
 _LOGITS_AT_ONCE = 2**25
-_SPARE = 1.15  # what is advised must fit with this much over
+SPARE = 1.15  # what is advised must fit with this much over
 _MOST_DEVICES = 512
 
 
@@ -84,7 +84,7 @@ def refusal(
     )
 
     def first_fit(changes: Iterator[tuple[str, Setup]]) -> str | None:
-        fits = ((how, each.total()) for how, each in changes if each.total() * _SPARE <= available)
+        fits = ((how, each.total()) for how, each in changes if each.total() * SPARE <= available)
         return next((f"{how}, which needs {gigabytes(need)} GB" for how, need in fits), None)
 
     here = first_fit(_changes(setup, half, processes, new_adapter))

@@ -13,7 +13,7 @@ from umbel.config.training import OptimizerConfig
 from umbel.distributed.replicas import Replicas, buckets, filled_gradients
 from umbel.errors import InputError, either
 from umbel.model.memory import out_of_memory_explained
-from umbel.training.algorithms import make_algorithm
+from umbel.training.algorithms import can_be_sharded, make_algorithm
 from umbel.training.masters import CPU_BUCKET, GPU_BUCKET, SplitMaster, can_split
 from umbel.training.schedule import learning_rate
 
@@ -27,7 +27,7 @@ class Optimizer:
             if weights.network.adapted:
                 fix = "Load its adapter with PeftModel.from_pretrained(..., is_trainable=True)."
             raise InputError(f"model: all of its parameters are frozen. {fix}")
-        if weights.sharded and (config.name == "adafactor" or config.name.endswith("8bit")):
+        if weights.sharded and not can_be_sharded(config):
             raise InputError(f"optimizer.name: {config.name}'s state cannot be sharded. Use adamw.")
         self.updates = 0
         self.is_torn = False  # whether an update failed half way
