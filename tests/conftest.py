@@ -8,9 +8,12 @@ import pytest
 import torch
 
 from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
+from umbel.config import objective
 from umbel.native.library import Library, why_none
 from umbel.runtime.fast_path import choosing
 
+# Those that learn from scores. A warm start has tests of its own.
+PRESETS = {name: keys for name, keys in objective.PRESETS.items() if name != "sft"}
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
 

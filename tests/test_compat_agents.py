@@ -144,7 +144,7 @@ def train(library, folder, monkeypatch, settings=(), rows=ROWS, rewarded=True, *
     def turns(self, prompt_ids, *args, **keywords):
         return [scripted(tokenizer, ids, n) for n, ids in enumerate(prompt_ids)], None, None
 
-    monkeypatch.setattr(LocalEngine, "_engine", lambda self: TurnByTurn(Script()))
+    monkeypatch.setattr(LocalEngine, "_engine", lambda *_: TurnByTurn(Script()))
     monkeypatch.setattr(trl.GRPOTrainer, "_generate_single_turn", turns)
     trainer = library.GRPOTrainer(
         AutoModelForCausalLM.from_pretrained(folder),

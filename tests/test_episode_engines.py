@@ -10,6 +10,7 @@ from functools import cache
 import pytest
 import torch
 
+from tests.conftest import PRESETS
 from tests.pretend import pretending
 from tests.test_activation_reuse import gradient_and_share
 from tests.test_decoder import FILTERS, SMALL
@@ -17,7 +18,7 @@ from tests.test_gradients import assert_same_gradient, obvious_gradient, umbel_g
 from tests.test_hybrid import DELTA, FROM_ZERO, STATE_SPACE, hybrid
 from tests.test_sampling import LONG_ROOTED, PROMPTS, ids_of
 from tests.tiny import make_model, make_policy, make_prompt, make_tokenizer
-from umbel.config.objective import PRESETS, ObjectiveConfig
+from umbel.config.objective import ObjectiveConfig
 from umbel.config.schema import SamplingConfig
 from umbel.groups import ScoredGroup
 from umbel.model.attention import tree

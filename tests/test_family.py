@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import umbel
-from tests.conftest import letter_share
+from tests.conftest import PRESETS, letter_share
 from tests.test_gradients import awkward_groups, make_updater
 from tests.test_training import untimed
 from tests.tiny import make_model, make_policy
 from umbel.config import load_config
-from umbel.config.objective import PRESET_KEYS, PRESETS, ObjectiveConfig
+from umbel.config.objective import PRESET_KEYS, ObjectiveConfig
 from umbel.objective.batch import make_batch
 
 

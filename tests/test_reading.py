@@ -334,7 +334,12 @@ def test_each_source_has_its_own_prompt_system_transform_and_metric(settings):
         *(f"<s>user: Spell {word}</s>assistant: " for word in ("CAT", "DOG")),
     }
     lines = map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines())
-    logged = {key: value for line in lines for key, value in line.items() if "sources/" in key}
+    logged = {
+        k: v
+        for line in lines
+        for k, v in line.items()
+        if re.fullmatch(r"(eval/)?sources/\w+/reward", k)
+    }
     expected = {"sources/math/reward": 1, "sources/words/reward": 0}
     assert logged == expected | {f"eval/{key}": value for key, value in expected.items()}
     stored = load_config(run.path / "config.toml", keys={"rewards": ["exact"]})
@@ -344,8 +349,7 @@ def test_each_source_has_its_own_prompt_system_transform_and_metric(settings):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("weight = 3", "data.train.0: a source cannot have `weight`"),
-        ('rewards = ["number"]', "cannot have `rewards`"),
+        ("weight = 0", "data.train.0.weight"),
         ('sytem = "Hi"', "data.train.0.sytem: unknown key. Did you mean 'system'"),
     ],
 )

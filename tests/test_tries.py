@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.conftest import PRESETS
 from tests.test_activation_reuse import gradient_and_share
 from tests.test_episode_engines import (
     DELTA,
@@ -22,7 +23,7 @@ from tests.test_episode_engines import (
 from tests.test_gradients import assert_same_gradient, obvious_gradient, samples_of, umbel_gradient
 from tests.test_sampling import PROMPTS
 from tests.tiny import make_model, make_policy, make_prompt, make_scored_group
-from umbel.config.objective import PRESETS, ObjectiveConfig
+from umbel.config.objective import ObjectiveConfig
 from umbel.groups import ScoredGroup
 from umbel.model.packing import as_trees
 from umbel.model.plan import ExecutionPlan
