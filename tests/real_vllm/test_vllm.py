@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from statistics import fmean
 
 import pytest
@@ -153,3 +154,36 @@ def test_an_image_that_is_sent_again_passes_the_tower_as_it_is_now(engine):
             server.stop()
     print(engine, "sampler gaps:", gaps := [line["sampler_gap"] for line in run.metrics])
     assert run.metrics[0]["grad_norm"] > 0 and max(gaps) < (1e-3 if DTYPE == "float32" else 0.05)
+
+
+def test_a_lag_hides_a_reward_that_waits_as_long_as_the_update_and_the_demo_is_learned():
+    class Waiting(umbel.Listener):
+        seconds = 0
+
+        def on_record(self, record):
+            if record.step == 1 and record.split == "train":
+                Waiting.seconds = Waiting.seconds or record.metrics["update_seconds"]
+
+    def wait(completions, trainer_state):
+        time.sleep(Waiting.seconds)
+        return [0] * len(completions)
+
+    keys, found = demo_config(), {}
+    keys["rewards"].append({"use": wait, "weight": 0})
+    for lag in (0, 1):
+        run = umbel.train(
+            keys,
+            output=f"lag{lag}",
+            steps=8,
+            sampling={"engine": "vllm", "lag": lag},
+            evaluation={"samples": 1, "greedy": False},
+            checkpoint={"keep": 0},
+            vllm={"max_length": 256, "options": {"enforce_eager": True, "block_size": 32}},
+            listeners=[Waiting()],
+        )
+        steps = [line for line in run.metrics if "reward" in line][1:-1]
+        times = {k: round(fmean(s[k] for s in steps), 1) for k in steps[0] if "seconds" in k}
+        found[lag] = last = run.metrics[-1]
+        print(f"lag {lag}: {times}", *(last[f"eval/{k}reward"] for k in ("", "low/", "high/")))
+    assert found[1]["eval/low/change"] > 0
+    assert found[1]["eval/high/reward"] >= found[0]["eval/low/reward"]

@@ -17,12 +17,12 @@ def images_demo_config() -> dict[str, Any]:
             "path": "HuggingFaceTB/SmolVLM-256M-Instruct",
             "processor_options": {"do_image_splitting": False},
         },
-        "steps": 20,
-        "data": {"train": make_rows(128, held_out=False), "eval": make_rows(40, held_out=True)},
+        "steps": 28,
+        "data": {"train": make_rows(256, held_out=False), "eval": make_rows(64, held_out=True)},
         "rewards": ["umbel.recipes.pictures.right_place"],
-        "sampling": {"prompts": 4, "group_size": 16, "max_tokens": 6},
+        "sampling": {"prompts": 8, "group_size": 16, "max_tokens": 6},
         "lora": {},
-        "optimizer": {"learning_rate": 3e-4},
+        "optimizer": {"learning_rate": 1e-4},
         "evaluation": {"samples": 4},
     }
 
