@@ -42,7 +42,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2, help="the first is not timed")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
-    parser.add_argument("--micro-batch", type=int, default=2, help="TRL's")
+    parser.add_argument("--micro-batch", type=int, default=8, help="TRL's")
     parser.add_argument("--without-trl", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
