@@ -121,10 +121,12 @@ def test_the_demo_is_learned_through_a_server_that_restarts(weights, capsys):
     assert "gets the weights again" in printed
 
 
-@pytest.mark.parametrize("engine", ["vllm", "vllm-server"])
-def test_an_image_that_is_sent_again_passes_the_tower_as_it_is_now(engine):
+@pytest.mark.parametrize(
+    ("engine", "trains"), [("vllm", False), ("vllm", True), ("vllm-server", True)]
+)
+def test_an_image_that_is_sent_again_passes_the_tower_as_it_is_now(engine, trains):
     keys, server = images_demo_config(), None
-    model, rows = keys["model"] | {"train_vision": True}, keys["data"]["train"][:1]
+    model, rows = keys["model"] | {"train_vision": trains}, keys["data"]["train"][:1]
     vllm = {"max_length": 256, "options": {"enforce_eager": True, "block_size": 32}}
     vllm["options"] |= {"skip_mm_profiling": True, "limit_mm_per_prompt": {"image": 1}}
     if engine == "vllm-server":

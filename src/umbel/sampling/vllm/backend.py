@@ -35,7 +35,8 @@ class Weights(NamedTuple):
     name: str
     number: int
     is_adapter: bool
-    has_new_tower: bool = False  # so the features of images that vLLM has cached are stale
+    # Loading one, even unchanged, drops vLLM's features of images but not its record of them.
+    has_tower: bool = False
 
 
 class Interrupted(Exception):

@@ -111,7 +111,7 @@ class _Host:
             self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights.folder)})
         elif self._loaded:
             self._llm.llm_engine.remove_lora(self._loaded.number)
-        if weights.has_new_tower:
+        if weights.has_tower:
             self._llm.llm_engine.reset_encoder_cache()
         if self._llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM did not reset its prefix cache")

@@ -30,8 +30,7 @@ class Publisher:
                     save_network(network, None, stored, self._parent / name, untied=True)
 
             self._weights.world.on_main(write)
-        tower = self._weights.policy.tower
-        kinds = bool(network.adapted), bool(tower and tower.trains)
+        kinds = bool(network.adapted), bool(self._weights.policy.tower and not network.adapted)
         return Weights(self._parent / name, name, self._number, *kinds)
 
     def clear(self) -> None:

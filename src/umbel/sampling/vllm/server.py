@@ -183,7 +183,7 @@ class Server:
             self._call(
                 "POST", "/v1/load_lora_adapter", {"lora_name": weights.name, "lora_path": path}
             )
-        if weights.has_new_tower:
+        if weights.has_tower:
             self._call("POST", "/reset_encoder_cache")
         self._reset_cache()
 
