@@ -105,7 +105,7 @@ def test_a_file_of_rows_finds_its_images_and_its_log_only_names_them(kind):
     A.save("data/img/a b.png")
     rows = datasets.Dataset.from_list([{"prompt": "a", "image": A}, {"prompt": "b", "image": None}])
     rows.to_parquet("data/rows.parquet")
-    Path("data/rows.csv").write_text("prompt,image\r\na,img\\a b.png\r\nb,\r\n")
+    Path("data/rows.csv").write_text("Prompt,Image \r\na,img\\a b.png\r\nb,\r\n")
     lines = [{"prompt": "a", "images": ["img/a b.png"]}, {"prompt": "b"}]
     Path("data/rows.jsonl").write_text("\n".join(map(json.dumps, lines)))
     keys = keys_for("idefics3", ROWS[:2])

@@ -1,6 +1,7 @@
 """With `sampling.lag`, the next step is sampled during the update, whatever the timing."""
 
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -22,6 +23,7 @@ from tests.test_training import with_held_out
 from tests.test_vllm import served, steps
 from umbel import InputError
 from umbel.groups import RolloutBatch
+from umbel.monitoring.report.contents import run_contents
 from umbel.rollouts.recording import Recorder, Replay
 from umbel.rollouts.rollout import Rollout
 from umbel.training.update import Updater
@@ -171,3 +173,16 @@ def test_a_recording_of_episodes_with_images_comes_back_whole_from_json():
 def test_a_lag_that_cannot_be_right_is_refused(keys, changes, message):
     with pytest.raises(InputError, match=message):
         umbel.train(keys, **changes)
+
+
+def test_a_stored_checkpoint_with_sources_a_curriculum_and_waiting_groups_resumes():
+    for name in ("checkpoint-1", "checkpoint-1-project"):
+        shutil.rmtree("run", ignore_errors=True)  # only the first one's model and rows are needed
+        shutil.copytree(Path(__file__).parent / "stored" / name, ".", dirs_exist_ok=True)
+    assert run_contents(Path("run"))["unsolved"]["count"] == 2
+    with FakeVllm("model") as server:
+        run = umbel.train("run/config.toml", vllm={"url": server.url}, resume=True)
+    # From that release's unbroken run.
+    assert [line["lag"] for line in run.metrics] == [0] + [1] * 7
+    assert [line["curriculum_skipped"] for line in run.metrics] == [0, 0, 4, 0, 8, 0, 16, 0]
+    assert run.metrics[-1]["grad_norm"] == pytest.approx(0.02901, rel=2e-3)

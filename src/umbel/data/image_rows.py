@@ -30,7 +30,11 @@ class RowImages:
     ) -> None:
         """There is no `processor` if the model reads only text."""
         self.processor, self._reader, self.has_read = processor, reader, False
-        self.columns = [name for name in COLUMNS if processor and name not in ignored]
+        self._ignored = ignored
+
+    def is_read(self, column: str) -> bool:
+        """Whether the model is given that column's images."""
+        return bool(self.processor) and _spelled(column) in COLUMNS and column not in self._ignored
 
     def refuse(self) -> None:
         """For a model that has been loaded without its tower."""
@@ -83,8 +87,9 @@ class RowImages:
         return Attached(text_of(turns[0]) if isinstance(prompt, str) else turns, images)
 
     def _listed(self, row: Row, read: Collection[str]) -> list[Any]:
-        for column in (name for name in self.columns if name not in read):
-            value = row.get(column)
+        own = sorted(filter(self.is_read, row), key=lambda name: COLUMNS.index(_spelled(name)))
+        for column in (name for name in own if name not in read):
+            value = row[column]
             value = _listed_in_cell(value) if isinstance(value, str) else value
             values = value if isinstance(value, list | tuple) else [value]
             if found := [each for each in values if not _is_blank(each)]:
@@ -109,6 +114,10 @@ def with_pictures(messages: str | Messages) -> str | Messages:
 
     pairs = zip(as_turns(messages), pieces, strict=True)
     return [turn | {"content": [*map(block, each)]} for turn, each in pairs]
+
+
+def _spelled(column: Any) -> str:
+    return str(column).strip().casefold()
 
 
 def _is_blank(value: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from umbel.data.conversations import parsed
+from umbel.data.image_rows import NO_IMAGES, RowImages
 from umbel.errors import InputError
 from umbel.groups import Prompt, Row
 
@@ -27,10 +28,9 @@ class MediaCheck:
         reward_columns: Collection[str],
         architecture: Any,
         warn: Callable[[str], None],
-        image_columns: Collection[str] = (),
+        images: RowImages = NO_IMAGES,
     ) -> None:
-        """The model reads `image_columns`."""
-        self._image_columns = image_columns
+        self._images = images
         self.ignored, self._reward_columns, self._warn = {*ignored}, reward_columns, warn
         self._is_multimodal = any(
             getattr(architecture, f"{k}_config", None) for k in ("vision", "audio")
@@ -46,7 +46,7 @@ class MediaCheck:
     def check(self, prompt: Prompt, read: Collection[str], tools_column: str | None) -> None:
         """`read` are the prompt's columns. An environment reads `tools_column`."""
         for column, value in prompt.row.items():
-            if column in (*self.ignored, *self._image_columns, tools_column):
+            if column in self.ignored or column == tools_column or self._images.is_read(column):
                 continue
             tools = _tool_names(value) if _TOOLS.fullmatch(str(column)) else []
             if not all(name in prompt.text for name in tools):
@@ -64,7 +64,7 @@ class MediaCheck:
                 f"{prompt.place}: the column {column!r} holds images or sound, but the model is "
                 f"given only text. {self._how_to_ignore(column)}"
             )
-            if self._image_columns:
+            if self._images.processor:
                 text = (
                     f"{prompt.place}: the column {column!r} holds images or sound, but the model "
                     f"is given only those in `image` or `images`. Rename it: the source's key is "

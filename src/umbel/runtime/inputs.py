@@ -118,7 +118,7 @@ class Inputs:
             self.tokenizer, data.chat, data.chat_template_args, started, warn, images
         )
         self._openings = Openings(self.environments, self._encoder, self._context)
-        media = MediaCheck(data.ignore_columns, columns, architecture, warn, images.columns)
+        media = MediaCheck(data.ignore_columns, columns, architecture, warn, images)
         self._validator = PromptValidator(self._encoder, media, _gold_options(config), cache(warn))
         for source in sources:
             self._validator.check_source(source)
