@@ -188,3 +188,19 @@ def test_a_limit_that_falls_inside_an_image_skips_the_row():
     (record,) = records_of(keys, data={"max_prompt_tokens": 55})
     assert [group.prompt.row["prompt"] for group in record.groups] == ["No picture."] * 2
     assert record.metrics["skipped_rows"] == 1
+
+
+def test_the_images_whose_graphs_do_not_fit_pass_the_tower_again(monkeypatch):
+    sizes, hold = [], tower_module.Tower._hold
+
+    def room_for_one(tower, image, for_update):
+        held = hold(tower, image, for_update)
+        if for_update and not sizes:
+            sizes.append(held.graph_bytes)
+            tower._graph_bytes = 1.5 * held.graph_bytes
+        return held
+
+    monkeypatch.setattr(tower_module.Tower, "_hold", room_for_one)
+    with tower_passes(monkeypatch) as passes:
+        assert_own_step("gemma3", keys_for("gemma3", train_vision=True))
+    assert sorted(map(passes.count, set(passes))) == [1, 2, 2]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 _OTHER_MEDIA = re.compile("vision|visual|image|video|audio")
 
@@ -35,6 +36,15 @@ def tower_parameters(model: Any) -> dict[str, Tensor]:
     names, named = towers(model), list(model.named_parameters(remove_duplicate=False))
     used = {parameter for name, parameter in named if not lies_in(name, names)}
     return {name: parameter for name, parameter in named if parameter not in used}
+
+
+def tower_layers(model: Any) -> list[nn.Module]:
+    parts = towers(model)
+    return [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, GradientCheckpointingLayer) and lies_in(name, parts)
+    ]
 
 
 def lies_in(name: str, parts: Collection[str]) -> bool:

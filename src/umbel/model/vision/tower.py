@@ -1,19 +1,23 @@
 """Run the vision tower once for each distinct image in a step, and once backward if it trains."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
 
 from umbel.data.image_processor import ImageProcessor
 from umbel.errors import InputError
 from umbel.images import Image
-from umbel.model.towers import tower_parameters
+from umbel.model.forwards import forwards_replaced
+from umbel.model.towers import tower_layers, tower_parameters
 from umbel.model.vision.features import EMBEDDINGS, Features, Layout, features_of
 
 GRAPHS_GIVEN_UP = "From now on the vision tower runs again in the update."
@@ -23,6 +27,7 @@ GRAPHS_GIVEN_UP = "From now on the vision tower runs again in the update."
 class _Held:
     leaves: Features  # what the language model reads, and its gradient gathers on
     graph: Features | None  # the same with the tower's graph, if that was kept
+    graph_bytes: float
 
 
 class Tower:
@@ -35,8 +40,7 @@ class Tower:
         self._weights = {each.untyped_storage().data_ptr() for each in parameters}
         self._held: dict[Image, _Held] = {}
         self._layouts = WeakKeyDictionary[Image, Layout]()
-        self._kept_bytes = self._largest_graph = 0
-        self.passes = 0  # forward, each for one image
+        self._kept_bytes = 0
         # Says why images cannot take the fast path, if so. It runs when the first one is met.
         self.trial: Callable[[], str | None] = lambda: None
         self._verdict: tuple[str | None] | None = None
@@ -78,8 +82,7 @@ class Tower:
         for image, held in self._held.items() if self.trains else ():
             if names := [name for name, leaf in held.leaves.items() if leaf.grad is not None]:
                 graph, held.graph = held.graph, None
-                with torch.enable_grad():
-                    graph = graph or self._forward(image)
+                graph = graph or self._forward_again(image, held)
                 if names := [name for name in names if graph[name].requires_grad]:
                     gradients = [held.leaves[name].grad for name in names]
                     torch.autograd.backward([graph[name] for name in names], gradients)
@@ -112,24 +115,41 @@ class Tower:
             self._held, self._kept_bytes = before
 
     def _hold(self, image: Image, for_update: bool) -> _Held:
-        has_room = self._kept_bytes + self._largest_graph < self._graph_bytes
-        keeps, saved = self.trains and for_update and has_room, dict[int, int]()
+        """Whether the graph is kept changes no rounding: it is built either way."""
+        has_graph, room = self.trains and for_update, self._graph_bytes - self._kept_bytes
+        size, counted = 0, set[int]()
 
-        def count(tensor: Tensor) -> Tensor:
-            if (storage := tensor.untyped_storage()).data_ptr() not in self._weights:
-                saved[storage.data_ptr()] = storage.nbytes()
-            return tensor.detach()
+        def saved(tensor: Tensor) -> Tensor | None:
+            nonlocal size
+            address = (storage := tensor.untyped_storage()).data_ptr()
+            if address not in self._weights and (address not in counted or size > room):
+                size += storage.nbytes()
+                counted.add(address)
+            return tensor.detach() if size <= room else None
 
-        counting = saved_tensors_hooks(count, lambda tensor: tensor) if keeps else nullcontext()
-        with torch.inference_mode(False), torch.set_grad_enabled(keeps), counting:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(has_graph),
+            saved_tensors_hooks(saved, lambda tensor: tensor),
+        ):
             found = self._forward(image)
             leaves = {name: v.detach().requires_grad_(self.trains) for name, v in found.items()}
-        self._kept_bytes += (size := sum(saved.values()))
-        self._largest_graph = max(self._largest_graph, size)
-        return _Held(leaves, found if keeps else None)
+        is_kept = has_graph and size <= room
+        self._kept_bytes += size * is_kept
+        return _Held(leaves, found if is_kept else None, size if has_graph else math.inf)
+
+    def _forward_again(self, image: Image, held: _Held) -> Features:
+        """With gradient checkpointing, if even this one graph is over the budget."""
+
+        def checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
+            return partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+
+        layers = tower_layers(self._model) if held.graph_bytes > self._graph_bytes else []
+        with torch.enable_grad(), forwards_replaced({m: checkpointed(m.forward) for m in layers}):
+            return self._forward(image)
 
     def _forward(self, image: Image) -> Features:
-        processor, self.passes = self.processor, self.passes + 1
+        processor = self.processor
         found, self._layouts[image] = features_of(
             self._model, processor.alone(image), processor.token_id
         )

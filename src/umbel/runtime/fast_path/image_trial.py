@@ -6,7 +6,6 @@ from typing import Any
 
 import PIL.Image
 import torch
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from umbel.config.schema import SamplingConfig
 from umbel.config.training import MemoryConfig
@@ -19,7 +18,7 @@ from umbel.model.comparison import Comparison, own_logprobs
 from umbel.model.forwards import forwards_replaced
 from umbel.model.packing import Sample
 from umbel.model.policy import Policy
-from umbel.model.towers import lies_in, towers
+from umbel.model.towers import tower_layers
 from umbel.runtime.fast_path.trials import failure_of
 from umbel.sampling.engine import Request
 from umbel.sampling.routing import LocalEngine
@@ -76,12 +75,7 @@ def _unlike_the_processor(
 def _shallow_towers(model: Any) -> Iterator[None]:
     """Both sides run the same tower, and it can take minutes. So only its first layer runs, and
     the others return their input, if that is the kind of thing that the first returns."""
-    parts = towers(model)
-    first, *later = [
-        module
-        for name, module in model.named_modules()
-        if isinstance(module, GradientCheckpointingLayer) and lies_in(name, parts)
-    ] or [torch.nn.Identity()]
+    first, *later = tower_layers(model) or [torch.nn.Identity()]
     keeps_shape: list[bool] = []
 
     def note(_module: Any, args: Any, output: Any) -> None:
