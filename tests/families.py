@@ -9,10 +9,10 @@ import torch
 
 from tests.test_gradients import assert_same_gradient, samples_of, umbel_gradient
 from tests.tiny import VOCABULARY, make_prompt, make_tokenizer
-from umbel.commands.exporting.export import merged
 from umbel.config import load_config
 from umbel.groups import ScoredGroup
 from umbel.model.comparison import own_logprobs
+from umbel.model.merging import merged
 from umbel.model.saving import save_network
 from umbel.model.towers import tower_parameters
 from umbel.runtime.loaded import adapter_for, loaded

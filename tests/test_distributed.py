@@ -25,6 +25,8 @@ from tests.test_resume import final
 from tests.vision import picture, tiny_vlm
 from umbel.config import load_config
 from umbel.distributed.world import World
+from umbel.model.lazy import values_of
+from umbel.training.tensor_files import read_tensors
 
 SCRIPT = Path(__file__).with_name("ranks.py")
 STRATEGIES = "data_parallel", "fsdp"
@@ -188,9 +190,14 @@ def runs(tmp_path_factory):
         yield found
 
 
+def stored(path, step, kind):
+    found = read_tensors(path / f"checkpoints/step-{step}", kind)
+    return {name: values_of(each) for name, each in found.items()}
+
+
 def first_moments(path, step):
     """After one update, Adam's first moment is a tenth of the gradient."""
-    slots = load_file(path / f"checkpoints/step-{step}/optimizer-1.safetensors")
+    slots = stored(path, step, "optimizer")
     return {name: 10 * value for name, value in slots.items() if name.endswith("/exp_avg")}
 
 
@@ -274,8 +281,7 @@ def test_what_stops_one_process_stops_all_with_the_last_step_saved(runs, strateg
     assert all(error in each[f"{strategy} {case}"]["error"] for each in runs.outcomes(2))
     path = runs.path(2, strategy, case)
     assert json.loads((path / "run.json").read_text())["status"] == "stopped"
-    stored = load_file(path / "checkpoints/step-1/weights-1.safetensors")
-    torch.testing.assert_close(final(umbel.Run(path)), stored, rtol=0, atol=0)
+    torch.testing.assert_close(final(umbel.Run(path)), stored(path, 1, "weights"), rtol=0, atol=0)
 
 
 def test_a_slow_reward_is_waited_for_and_half_precision_runs(runs):

@@ -315,7 +315,7 @@ def test_a_checkpoint_holds_only_safetensors_and_text(settings):
     files = list(Path("run/checkpoints/step-2").iterdir())
     assert {file.suffix for file in files} == {".safetensors", ".json", ".toml"}
     state = Path("run/checkpoints/step-2/state.json")
-    state.write_text(state.read_text().replace('"format_version": 1', '"format_version": 2'))
+    state.write_text(state.read_text().replace('"format_version": 1', '"format_version": 3'))
     with pytest.raises(InputError, match="Upgrade umbel"):
         umbel.train(settings, resume=True)
 

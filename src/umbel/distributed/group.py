@@ -8,7 +8,7 @@ import atexit
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -19,7 +19,7 @@ from torch import distributed
 from umbel.config import Config
 from umbel.distributed.heartbeat import watched
 from umbel.distributed.launch import launched_processes
-from umbel.distributed.world import Item, Result, World
+from umbel.distributed.world import Answer, Item, Result, World
 from umbel.errors import InputError, TrainingError
 from umbel.model.hardware import choose_device
 from umbel.system.signals import Postponed, Terminated
@@ -73,13 +73,23 @@ class ProcessGroup(World):
 
     def from_main(self, items: Iterable[Item]) -> Iterator[Item]:
         source = iter(items if self.is_main else ())
-        while True:
-            box = [next(source, None)]
-            with self._reaching():
-                distributed.broadcast_object_list(box, 0, self._objects)
-            if box[0] is None:
-                return
-            yield box[0]
+        while (item := self._broadcast(next(source, None))) is not None:
+            yield item
+
+    def led_by_main(
+        self, work: Callable[[Callable[[Item], Answer]], Result], serve: Callable[[Item], Answer]
+    ) -> Result:
+        def lead() -> Result:
+            try:
+                return work(lambda request: serve(self._broadcast(request)))
+            finally:
+                if self.in_step:
+                    self._broadcast(None)
+
+        while not self.is_main and (request := self._broadcast(None)) is not None:
+            with suppress(TrainingError):  # rank 0 passes it on
+                serve(request)
+        return self.on_main(lead)
 
     @contextmanager
     def attending(self) -> Iterator[None]:
@@ -101,6 +111,11 @@ class ProcessGroup(World):
     def note_failure(self, error: BaseException) -> None:
         self.in_step = self.in_step and error is self._shared_error
         self._mid_step = True  # what follows is saving
+
+    def _broadcast(self, item: Any) -> Any:
+        with self._reaching():
+            distributed.broadcast_object_list(box := [item], 0, self._objects)
+        return box[0]
 
     def _exchange(self, work: Callable[[], Result], interruptible: bool) -> list[Result]:
         if not self.in_step:

@@ -1,7 +1,6 @@
 """Where the trained weights are. Here every process holds them all; `shards.py` splits them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, distributed
@@ -10,6 +9,7 @@ from umbel.distributed.world import Result, World
 from umbel.model.network import Network
 from umbel.model.packing import MicroBatch
 from umbel.model.policy import Policy
+from umbel.model.saving import Stored
 
 _BUCKET_VALUES = 2**24
 
@@ -62,11 +62,18 @@ class Replicas:
     def for_listeners(self) -> None:
         """The same as `for_sampling`, where that costs nothing more. All processes call it."""
 
-    @contextmanager
-    def for_saving(self, masters: Mapping[Tensor, Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
-        """Within this rank 0 can save `network`. Gives what to store for a tensor of
-        it: its master if that is in `masters`."""
-        yield lambda tensor: masters.get(tensor, tensor)
+    def read_on_main(
+        self, work: Callable[[Stored], Result], master: Callable[[str], Tensor] | None = None
+    ) -> Result:
+        """All processes call it, and rank 0 does `work`, such as saving `network`. That is given a
+        function from a tensor of `network` to its values. `master` gives a trained one's by name,
+        if those are wanted in fp32."""
+        names = {parameter: name for name, parameter in self.trained.items()}
+
+        def stored(tensor: Tensor) -> Tensor:
+            return master(names[tensor]) if master and tensor in names else tensor
+
+        return self.world.on_main(lambda: work(stored))
 
 
 def filled_gradients(masters: Mapping[Tensor, Tensor]) -> list[Tensor]:

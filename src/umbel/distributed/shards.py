@@ -1,11 +1,11 @@
 """FSDP2: each process holds a slice of every weight, in fp32 if it trains.
 
-The model that was loaded stays as a shell. It is filled from the shards to sample or to be saved.
+The model that was loaded stays as a shell. It is filled from the shards to sample.
 """
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from torch.distributed.tensor import DTensor
 from umbel.distributed.replicas import Replicas, filled_gradients
 from umbel.distributed.world import Result, World
 from umbel.errors import InputError
+from umbel.model.lazy import LazyTensor, values_of
 from umbel.model.network import Network
 from umbel.model.packing import MicroBatch, Sample, as_rows
 from umbel.model.policy import Policy
+from umbel.model.saving import Stored
 from umbel.model.towers import tower_parameters
 
 
@@ -44,23 +46,21 @@ class Shards(Replicas):
         self.world, self.network, self._is_users = world, network, is_users
         self.device, self.dtype = device, network.model.dtype
         for parameter in network.trained().values() if is_users or network.adapted else ():
-            distributed.broadcast(held := parameter.data.to(device), 0)
-            parameter.data.copy_(held)
-        shell = _meta_copy(network)
-        self.policy = Policy(shell.model, policy.plan, policy.temperature, policy.tower)
-        # A tree's and a mask's dtypes are not FSDP's to change.
-        precision = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
-        mesh = init_device_mesh(device.type, (world.size,))
-        for module in (*reversed(self.policy.layers), self.policy):  # inner ones first
-            for each in module.parameters():
-                if each.requires_grad and not isinstance(each, DTensor):
-                    each.data = each.data.float()
-            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
-        self.trained = shell.trained()
-        self._sharded: dict[str, Any] = dict(shell.model.named_parameters())
+            if not isinstance(parameter, LazyTensor):  # which is from the files, and not drawn
+                distributed.broadcast(held := parameter.data.to(device), 0)
+                parameter.data.copy_(held)
+        twin = _copy_without_weights(network)
+        self.policy = Policy(twin.model, policy.plan, policy.temperature, policy.tower)
+        _shard(self.policy, world.size, device, self.dtype)
+        self.trained = twin.trained()
+        self._sharded: dict[str, Any] = dict(twin.model.named_parameters())
         self._shell = dict(network.model.named_parameters())
         # Processes have different images, so each keeps the whole tower, which is frozen.
         self._kept = {*tower_parameters(network.model).values()} if keeps_tower else set()
+        for name, parameter in self._shell.items():
+            own = self.part(name, parameter.data)
+            self.master(self._sharded[name]).copy_(values_of(own))
+            self._empty(parameter)
         self._is_filled, self._is_often_filled = True, is_users or decodes
         self._guards = stack.enter_context(ExitStack())
         self.for_training()
@@ -89,11 +89,16 @@ class Shards(Replicas):
         return squares.sqrt()
 
     def whole(self, name: str, values: Tensor) -> Tensor:
+        spread = self.as_distributed(name, values)
+        return spread.full_tensor() if isinstance(spread, DTensor) else spread
+
+    def as_distributed(self, name: str, values: Tensor) -> Tensor:
+        """This process's `values` for the parameter `name`, with their place in the whole."""
         if values.ndim == 0:  # a count of steps
             return values
         like: Any = self.trained[name]
         layout = {"shape": like.shape, "stride": like.stride()}
-        return DTensor.from_local(values, like.device_mesh, like.placements, **layout).full_tensor()
+        return DTensor.from_local(values, like.device_mesh, like.placements, **layout)
 
     def part(self, name: str, values: Tensor) -> Tensor:
         if values.ndim == 0:
@@ -114,11 +119,14 @@ class Shards(Replicas):
             self.for_sampling()
 
     def for_training(self) -> None:
-        for parameter in self._shell.values() if not self._is_users else ():
-            if parameter not in self._kept:
-                parameter.data = parameter.data.new_empty(0)
+        for parameter in self._shell.values():
+            self._empty(parameter)
         self._is_filled = False
         self._guard()
+
+    def _empty(self, parameter: Tensor) -> None:
+        if not self._is_users and parameter not in self._kept:
+            parameter.data = parameter.data.new_empty(0)
 
     def _guard(self) -> None:
         """Empty or stale weights must not be run or saved."""
@@ -128,20 +136,26 @@ class Shards(Replicas):
                 self._guards.enter_context(module.register_forward_pre_hook(_refuse))
                 self._guards.enter_context(module.register_state_dict_pre_hook(_refuse))
 
-    @contextmanager
-    def for_saving(self, masters: Mapping[Tensor, Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
+    def read_on_main(
+        self, work: Callable[[Stored], Result], master: Callable[[str], Tensor] | None = None
+    ) -> Result:
+        """A tensor is gathered when it is asked for. The base of an adapter is not to be had."""
         if self._is_users:
             self.for_sampling()
-        held = {}
-        with torch.no_grad():
-            for name, parameter in self._shell.items():
-                if parameter.requires_grad or not self.network.adapted:
-                    shard = self._sharded[name]
-                    whole = (shard if masters else shard.to(parameter.dtype)).full_tensor()
-                    held[parameter] = whole.cpu() if self.world.is_main else parameter
+        whole = not self.network.adapted
+        names = {each: name for name, each in self._shell.items() if whole or each.requires_grad}
+
+        @torch.no_grad()
+        def gathered(name: str) -> Tensor:
+            shard = self._sharded[name]
+            return (shard if master else shard.to(self._shell[name].dtype)).full_tensor()
+
+        def lead(ask: Callable[[str], Tensor]) -> Result:
+            return work(lambda tensor: ask(names[tensor]) if tensor in names else tensor)
+
         self._guards.close()
         try:
-            yield lambda tensor: held.get(tensor, tensor)
+            return self.world.led_by_main(lead, gathered)
         finally:
             self._guard()
 
@@ -154,14 +168,34 @@ def _refuse(*_: Any) -> None:
     )
 
 
-def _meta_copy(network: Network) -> Network:
-    """Other modules and parameters over the same memory, which sharding then lets go of."""
+def _copy_without_weights(network: Network) -> Network:
+    """Each of its parameters has the right shape, and one value."""
     loaded = network.adapted or network.model
-    memo = {id(p): nn.Parameter(p.data, p.requires_grad) for p in loaded.parameters()}
-    shell = copy.deepcopy(loaded, memo)
-    for module in shell.modules():
+    memo = {
+        id(p): nn.Parameter(p.data.new_empty(()).expand(p.shape).detach(), p.requires_grad)
+        for p in loaded.parameters()
+    }
+    twin = copy.deepcopy(loaded, memo)
+    for module in twin.modules():
         vars(module).pop("forward", None)  # those of `computing` would call the first model
-    return Network(shell)
+    return Network(twin)
+
+
+def _shard(policy: Policy, processes: int, device: torch.device, dtype: torch.dtype) -> None:
+    """The shards are left to be filled. Nothing whole is made on the way."""
+    for each in policy.parameters():
+        wide = torch.float32 if each.requires_grad else each.dtype
+        shape = torch.empty(each.shape, dtype=wide, device="meta")
+        torch.utils.swap_tensors(each, nn.Parameter(shape, each.requires_grad))
+    buffers = dict(policy.named_buffers(remove_duplicate=False))
+    # A tree's and a mask's dtypes are not FSDP's to change.
+    precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    mesh = init_device_mesh(device.type, (processes,))
+    for module in (*reversed(policy.layers), policy):  # inner ones first
+        fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+    policy.to_empty(device=device)
+    for name, buffer in policy.named_buffers(remove_duplicate=False):
+        buffer.copy_(buffers[name])
 
 
 def _filler() -> MicroBatch:

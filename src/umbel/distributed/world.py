@@ -8,6 +8,7 @@ from umbel.system.signals import uninterrupted
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
+Answer = TypeVar("Answer")
 
 
 class World:
@@ -37,6 +38,13 @@ class World:
     def from_main(self, items: Iterable[Item]) -> Iterator[Item]:
         """Rank 0's items, for all, one at a time."""
         return iter(items)
+
+    def led_by_main(
+        self, work: Callable[[Callable[[Item], Answer]], Result], serve: Callable[[Item], Answer]
+    ) -> Result:
+        """As `on_main`, but `work` is given a function with which it has every process `serve` a
+        request, such as to gather a tensor. An error of `serve` must be one that all have."""
+        return work(serve)
 
     def balanced(self, costs: Sequence[float], ranks: int | None = None) -> list[int]:
         """Whose each item is: the costliest first, each to whoever has least."""

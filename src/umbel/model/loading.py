@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from umbel.config.schema import ModelConfig
 from umbel.errors import InputError, first_line
 from umbel.model.classes import are_of_text_class, auto_class, has_text_class
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
+from umbel.model.lazy_loading import files_left_unread, read_all_but_matrices
 from umbel.model.memory import is_out_of_memory
 from umbel.model.originals import processor_template, source_folder
 from umbel.model.quantizing import quantization_options
@@ -94,23 +95,27 @@ def load_policy_model(
     dtype: str,
     stored_names: Callable[[], Collection[str]],
     warn: Callable[[str], None],
+    lazily: bool = False,
 ) -> Any:
     """`stored_names` gives those of the weights that will be laid over it. If they were trained on
     a multimodal checkpoint's text class, that class is loaded."""
     if isinstance(config.path, str) and has_text_class(architecture := load_architecture(config)):
         is_whole = auto_class(architecture, config.trust_remote_code) is not AutoModelForCausalLM
         if is_whole and (names := stored_names()) and are_of_text_class(architecture, names):
-            model = load_model(config, device_name, dtype, AutoModelForCausalLM)
+            model = load_model(config, device_name, dtype, AutoModelForCausalLM, lazily)
             warn(
                 f"These weights were trained on the text part of {config.path}, so it is loaded as "
                 f"a {type(model).__name__}. What is saved is for that class, which reads no images."
             )
             return model
-    return load_model(config, device_name, dtype)
+    return load_model(config, device_name, dtype, lazily=lazily)
 
 
-def load_model(config: ModelConfig, device_name: str, dtype: str, kind: Any = None) -> Any:
-    """The model on its device. It is loaded in the compute dtype and never cast afterwards."""
+def load_model(
+    config: ModelConfig, device_name: str, dtype: str, kind: Any = None, lazily: bool = False
+) -> Any:
+    """The model on its device. It is loaded in the compute dtype and never cast afterwards.
+    `lazily`, which is for the CPU, leaves its matrices in their files unless they are quantized."""
     if not isinstance(config.path, str):
         return _adopt(config.path, device_name, dtype)
     device = choose_device(device_name)
@@ -124,18 +129,21 @@ def load_model(config: ModelConfig, device_name: str, dtype: str, kind: Any = No
         options |= quantization_options(config.quantize, options["dtype"])
     architecture = load_architecture(config)
     chosen = kind or auto_class(architecture, config.trust_remote_code)
-    with explained_loading("model", config.path):
+    lazily = lazily and not (config.quantize or getattr(architecture, "quantization_config", None))
+    with explained_loading("model", config.path), files_left_unread() if lazily else nullcontext():
         model, report = chosen.from_pretrained(
             _expanded(config.path), output_loading_info=True, **options
         )
     if missing := sorted(report["missing_keys"]):
         if not kind and has_text_class(architecture):  # a checkpoint whose towers were taken out
             del model
-            return load_model(config, device_name, dtype, AutoModelForCausalLM)
+            return load_model(config, device_name, dtype, AutoModelForCausalLM, lazily)
         raise InputError(
             f"model: {config.path} lacks {len(missing)} weights of a {type(model).__name__}, "
             f"such as {missing[0]}, and they would be random. Name a model trained as one."
         )
+    if lazily:
+        read_all_but_matrices(model)
     source_folder(model, config.revision)  # now, so that saving needs no network
     return model
 

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from umbel.model.causality import gradients_of
 from umbel.model.forwards import evaluating
+from umbel.model.lazy import LazyTensor
 from umbel.model.quantizing import exact_quantized_layers
 from umbel.model.rescaling import undo_rescaling
 from umbel.model.towers import lies_in, towers
@@ -126,7 +127,11 @@ def _is_product(layer: Any, inputs: Any, output: Any) -> bool:
     if not isinstance(output, Tensor) or len(inputs) != 1:
         return False
     is_stock = type(layer).forward in (nn.Linear.forward, Conv1D.forward)
-    if is_stock or type(layer.weight) is not nn.Parameter or layer.weight.itemsize == 1:
+    if (
+        is_stock
+        or type(layer.weight) not in (nn.Parameter, LazyTensor)
+        or layer.weight.itemsize == 1
+    ):
         return True  # the others are quantized
     if inputs[0].shape[-1] != layer.in_features:
         return False

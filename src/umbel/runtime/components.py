@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.config import Config
+from umbel.distributed.disks import ranks_without
 from umbel.distributed.replicas import Replicas
 from umbel.distributed.world import World
 from umbel.errors import InputError
@@ -20,9 +21,9 @@ from umbel.rollouts.source import OfflineSource, OnlineSource, RolloutSource
 from umbel.runtime.fast_path.candidates import activation_cache_bytes
 from umbel.runtime.fitting import require_fit
 from umbel.runtime.inputs import Inputs, TrainingInputs
-from umbel.runtime.loaded import LoadedModel, device_for, loaded
+from umbel.runtime.loaded import LoadedModel, Resumed, device_for, loaded
 from umbel.sampling.engine import SharedEngine
-from umbel.sampling.vllm.choosing import TOWER_ADAPTER
+from umbel.sampling.vllm.choosing import TOWER_ADAPTER, require_seen_folder
 from umbel.sampling.vllm.engine import VllmEngine
 from umbel.store.checkpoints import Checkpoint
 from umbel.system.allocator import memory_kept
@@ -47,6 +48,7 @@ class Components:
         run_id: str,
         resumed: Checkpoint | None = None,
     ) -> None:
+        self.shares_folder = _check_disks(config, world, folder)
         self.model = model = _load(config, inputs, world, stack, resumed)
         self.fingerprint = model_fingerprint(model.network, isinstance(config.model.path, str))
         self.weights = weights = _distribute(config, model, world, stack)
@@ -119,6 +121,18 @@ def _uses_fsdp(config: Config, world: World) -> bool:
     return config.distributed.strategy == "fsdp" and world.size > 1
 
 
+def _check_disks(config: Config, world: World, folder: Path) -> bool:
+    """Whether all processes see the run's folder."""
+    if (apart := ranks_without(world, folder)) and _uses_fsdp(config, world):
+        world.warn(
+            f"Process {apart[0]} does not see {folder}, so rank 0 gathers each checkpoint and "
+            "writes it alone, which is slower. Put output on a disk that all machines share."
+        )
+    if config.uses_vllm:
+        require_seen_folder(config, world, folder)
+    return not apart
+
+
 def _load(
     config: Config,
     inputs: TrainingInputs,
@@ -136,7 +150,7 @@ def _load(
         reuse_bytes = activation_cache_bytes(config.memory, world.local_size)
         options["reuse_bytes"] = 0 if config.supervised else reuse_bytes
     elif isinstance(config.model.path, str) and not config.uses_own_sampler:
-        options["device"] = device  # only shards go there, so the model loads on the CPU
+        options["device"] = device  # only shards go there
         dtype = dtype_name(choose_dtype(config.dtype, device))
         config = config.model_copy(update={"device": "cpu", "dtype": dtype})
     held: list[LoadedModel] = []
@@ -145,7 +159,9 @@ def _load(
         inputs.tokenizer,
         inputs.adapter,
         world.warn,
-        resumed=resumed,
+        resumed=world.on_main(
+            lambda: Resumed.of(resumed, config, inputs.adapter) if resumed else None
+        ),
         images=inputs.images,
         **options,
     )

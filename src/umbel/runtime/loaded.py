@@ -81,6 +81,23 @@ class LoadedModel:
         return f"{text}\n{self.path}"
 
 
+@dataclass(frozen=True)
+class Resumed:
+    """What loading must know of a checkpoint whose weights come later. Only rank 0 may see it."""
+
+    names: list[str]  # of those weights
+    adapter: Any  # PEFT's settings with its targets, if they are to be kept
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, config: Config, adapter: Any) -> "Resumed":
+        names = list(stored_shapes(checkpoint))
+        if not config.lora or not has_same_targets(checkpoint, config.lora):
+            return cls(names, None)
+        from umbel.model.lora import with_targets_of
+
+        return cls(names, with_targets_of(str(checkpoint.path), adapter))
+
+
 def tokenizer_for(config: Config) -> Any:
     return with_chat_template(
         load_tokenizer(config.model),
@@ -118,21 +135,24 @@ def load_network(
     adapter: Any,
     warn: Callable[[str], None],
     stored: Checkpoint | None = None,
-    is_resumed: bool = False,
+    resumed: Resumed | None = None,
+    lazily: bool = False,
 ) -> Network:
     """In the class and with the adapter that the weights in `stored` need, but without them."""
-    names = partial(_stored_names, config, stored)
-    network = Network(load_policy_model(config.model, config.device, config.dtype, names, warn))
+
+    def names() -> list[str]:
+        return resumed.names if resumed else _stored_names(config, stored)
+
+    model = load_policy_model(config.model, config.device, config.dtype, names, warn, lazily)
+    network = Network(model)
     with ExitStack() as on_failure:
         on_failure.callback(network.detach)
-        if stored and not is_resumed and (stored.path / ADAPTER_CONFIG).exists():
+        if stored and (stored.path / ADAPTER_CONFIG).exists():
             from umbel.model.lora import stored_settings
 
             network.attach_exactly(stored_settings(str(stored.path), "checkpoint"))
-        elif config.lora and stored and has_same_targets(stored, config.lora):
-            from umbel.model.lora import with_targets_of
-
-            network.attach_exactly(with_targets_of(str(stored.path), adapter), seed=config.seed)
+        elif resumed and resumed.adapter:
+            network.attach_exactly(resumed.adapter, seed=config.seed)
         elif config.lora:
             network.attach(
                 adapter,
@@ -151,11 +171,12 @@ def network_for(
     adapter: Any,
     warn: Callable[[str], None],
     checkpoint: Checkpoint | None = None,
-    resumed: Checkpoint | None = None,
+    resumed: Resumed | None = None,
+    lazily: bool = False,
 ) -> Iterator[Network]:
     """With the weights of `checkpoint`, or ready for those of `resumed`. A model object is handed
     back as it came, but for its trained weights."""
-    network = load_network(config, adapter, warn, checkpoint or resumed, resumed is not None)
+    network = load_network(config, adapter, warn, checkpoint, resumed, lazily)
     try:
         with network.text_only(config.model.train_vision):
             if checkpoint:
@@ -172,7 +193,7 @@ def loaded(
     adapter: Any,
     warn: Callable[[str], None],
     checkpoint: Checkpoint | None = None,
-    resumed: Checkpoint | None = None,
+    resumed: Resumed | None = None,
     images: RowImages | None = None,
     **wanted: Any,
 ) -> Iterator[LoadedModel]:
@@ -223,23 +244,24 @@ def ready_network(
     warn: Callable[[str], None],
     checkpoint: Checkpoint | None = None,
     device: torch.device | None = None,
-    resumed: Checkpoint | None = None,
+    resumed: Resumed | None = None,
 ) -> Iterator[Network]:
-    """Within this, running out of memory is a message. `device` is the one that it will compute
-    on, if it is loaded elsewhere."""
+    """Within this, running out of memory is a message. `device` is the one that its shards will
+    compute on: it is then loaded lazily."""
+    given = adapter, warn, checkpoint, resumed, device is not None
     device = device or device_for(config)
     forbid_swapping(device)
     if config.device == "auto" and device.type == "cpu" and (advice := unseen_gpu()):
         warn(f'{advice}\nTo run on the CPU without this warning, set device = "cpu".')
     with out_of_memory_explained(f"on {device}", _less_memory(config)), ExitStack() as stack:
-        network = stack.enter_context(network_for(config, adapter, warn, checkpoint, resumed))
+        network = stack.enter_context(network_for(config, *given))
         if _chose_float16(config, network.model) and _overflows(network.model, tokenizer):
             warn("The model overflows in float16, so it runs in float32, which is much slower.")
             stack.close()
             del network
             release_memory()
             wider = config.model_copy(update={"dtype": "float32"})
-            network = stack.enter_context(network_for(wider, adapter, warn, checkpoint, resumed))
+            network = stack.enter_context(network_for(wider, *given))
         if network.model.dtype == torch.bfloat16 and not has_native_bfloat16(device):
             faster = dtype_name(choose_dtype("auto", device))
             warn(f"This device emulates bfloat16. Loading in {faster} is much faster.")

@@ -21,7 +21,7 @@ from umbel.evaluation.fingerprints import (
     training_fingerprints,
 )
 from umbel.model.hardware import dtype_name
-from umbel.model.saving import save_network
+from umbel.model.saving import Stored, save_network
 from umbel.monitoring.console import ConsoleLogger
 from umbel.monitoring.diagnosis import Diagnosis
 from umbel.monitoring.diagnosis.termination import Termination
@@ -71,7 +71,12 @@ class Session:
         self._baseline: Baseline | None = None  # which evaluations that one compares with
         self._best_metric = BestMetricTracker(config)
         self._checkpoint_manager = CheckpointManager(
-            self.config, folder, weights, components.optimizer, components.updater.reference
+            self.config,
+            folder,
+            weights,
+            components.optimizer,
+            components.updater.reference,
+            components.shares_folder,
         )
         data = resuming.data_fingerprint(inputs.rows["train"])
         self._input_fingerprints = {"data": data, "model": components.fingerprint}
@@ -284,7 +289,7 @@ class Session:
         weights = self.components.weights
         step = self.step  # of the weights that are saved
 
-        def write() -> None:
+        def write(stored: Stored) -> None:
             folder.describe(
                 status="saving", steps=self.step, final_step=step, updates=optimizer.updates
             )
@@ -297,9 +302,7 @@ class Session:
             if status == "finished" and self.config.checkpoint.final == "best":
                 step = self._checkpoint_manager.restore_best() or step
                 self._expose_weights()
-            masters = {weights.trained[name]: value for name, value in optimizer.values()}
-            with weights.for_saving(masters) as stored:
-                self._world.on_main(write)
+            weights.read_on_main(write, optimizer.value)
         if self._best_metric.exhausted and self.step < self.inputs.steps:
             since = counted(self.config.evaluation.patience or 0, "evaluation")
             self._console.say(

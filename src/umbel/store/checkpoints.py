@@ -13,7 +13,8 @@ from umbel.errors import InputError
 from umbel.store.folder import CHECKPOINTS
 from umbel.system.atomic import remove, whole_folder, write_text, writing
 
-FORMAT_VERSION = 1
+WHOLE, SHARDED = 1, 2  # the versions of the format: in the second, files hold rows of a tensor
+FORMAT_VERSION = SHARDED
 STATE = "state.json"
 
 
@@ -26,6 +27,7 @@ class Checkpoint:
     path: Path
     state: dict[str, Any]
     files: dict[str, int]  # the CRC-32 of each
+    version: int = WHOLE
 
     @property
     def step(self) -> int:
@@ -39,7 +41,7 @@ class Checkpoint:
 
     def verify(self) -> None:
         for name, checksum in self.files.items():
-            if not (self.path / name).is_file() or _checksum(self.path / name) != checksum:
+            if not (self.path / name).is_file() or checksum_of(self.path / name) != checksum:
                 raise Damaged(f"{self.path} is damaged: {name} is missing or has changed.")
 
 
@@ -48,8 +50,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         stored = json.loads((path / STATE).read_text(encoding="utf-8"))
         if (version := stored["format_version"]) > FORMAT_VERSION:
             raise InputError(f"{path}: written by a newer umbel (format {version}). Upgrade umbel.")
-        if stored == _sealed(stored["state"], stored["files"]):
-            return Checkpoint(path, stored["state"], stored["files"])
+        if version >= WHOLE and stored == _sealed(stored["state"], stored["files"], version):
+            return Checkpoint(path, stored["state"], stored["files"], version)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         pass
     raise Damaged(f"{path} is damaged: {STATE} is missing or has changed.")
@@ -98,18 +100,24 @@ class Checkpoints:
         """By the metric and the baseline that the run last used. Of equals, the earliest."""
         return _best(self.readable())
 
-    def write(self, state: dict[str, Any], fill: Callable[[Path], None], keep: int) -> Path:
-        """`fill` writes the tensors, unless this step's are there already."""
+    def write(
+        self, state: dict[str, Any], fill: Callable[[Path], dict[str, int]], keep: int
+    ) -> Path:
+        """`fill` writes the tensors, unless this step's are there already. It returns the
+        checksums of the files that hold shards."""
         path = self._folder / f"step-{state['step']}"
         if path.exists():
-            write_text(path / STATE, json.dumps(_sealed(state, read_checkpoint(path).files)))
+            before = read_checkpoint(path)
+            write_text(path / STATE, json.dumps(_sealed(state, before.files, before.version)))
         else:
             for leftover in self._folder.glob(".step-*"):  # of a run that was killed
                 remove(leftover)
             with whole_folder(path) as partial:
-                fill(partial)
-                files = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
-                (partial / STATE).write_text(json.dumps(_sealed(state, files)), encoding="utf-8")
+                shards = fill(partial)
+                others = (file for file in sorted(partial.iterdir()) if file.name not in shards)
+                files = shards | {file.name: checksum_of(file) for file in others}
+                sealed = _sealed(state, files, SHARDED if shards else WHOLE)
+                (partial / STATE).write_text(json.dumps(sealed), encoding="utf-8")
         found = self.readable()
         # The best before the scoring last changed stays too: nothing since compares with it.
         earlier = [each for each in found if each.baseline != found[-1].baseline]
@@ -132,12 +140,12 @@ def are_rivals(state: dict[str, Any], other: dict[str, Any]) -> bool:
     return same and state["merit"] is not None
 
 
-def _sealed(state: dict[str, Any], files: dict[str, int]) -> dict[str, Any]:
+def _sealed(state: dict[str, Any], files: dict[str, int], version: int) -> dict[str, Any]:
     checksum = zlib.crc32(json.dumps([state, files], sort_keys=True).encode())
-    return {"format_version": FORMAT_VERSION, "checksum": checksum, "files": files, "state": state}
+    return {"format_version": version, "checksum": checksum, "files": files, "state": state}
 
 
-def _checksum(path: Path) -> int:
+def checksum_of(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(2**22):

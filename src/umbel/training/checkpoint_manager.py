@@ -1,29 +1,30 @@
 """What goes into a checkpoint, when one is due, and how a run is put back from it.
 
-Only rank 0 touches the files. Tensors are whole in them, however many processes ran.
+Processes that see the run's folder write and read their own shards. Otherwise all goes through
+rank 0, and tensors are stored whole.
 """
 
 import time
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from umbel.config import Config
 from umbel.config.files import config_as_toml
 from umbel.distributed.replicas import Replicas
 from umbel.errors import InputError
+from umbel.model.lazy import LazyTensor, values_of
 from umbel.model.network import Network
 from umbel.model.reference import Reference
 from umbel.store.checkpoints import Checkpoint, Checkpoints, are_rivals
 from umbel.store.folder import CONFIG, RunFolder
 from umbel.system.signals import uninterrupted
 from umbel.training.optimizer import Optimizer
-from umbel.training.tensor_files import read_tensors, write_tensors
+from umbel.training.tensor_files import WRITES_SHARDS, read_tensors, write_shards, write_tensors
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -36,7 +37,9 @@ class CheckpointManager:
         weights: Replicas,
         optimizer: Optimizer,
         reference: Reference | None,
+        shares_folder: bool,
     ) -> None:
+        self._shares_folder = shares_folder
         self._config, self._folder, self._weights = config, folder, weights
         self._world, self._optimizer, self._reference = weights.world, optimizer, reference
         self._checkpoints = Checkpoints(folder.path)
@@ -59,21 +62,27 @@ class CheckpointManager:
         moment = state["step"], state["evaluated"]
         if not self._config.checkpoint.keep or not state["step"] or moment == self._saved:
             return None
-        kinds = self._tensors()
 
-        def write() -> Path:
-            try:
-                self._folder.flush_logs()  # a checkpoint must never be ahead of them
-                whole = state | {"optimizer": self._optimizer.state_dict()}
-                keep = self._config.checkpoint.keep
-                return self._checkpoints.write(whole, lambda to: self._fill(to, kinds), keep)
-            finally:
-                _drain(kinds)
+        def write(tensors: Callable[[Path], dict[str, int]]) -> Path:
+            def fill(folder: Path) -> dict[str, int]:
+                (folder / CONFIG).write_text(config_as_toml(self._config), encoding="utf-8")
+                if adapted := self._weights.network.adapted:
+                    adapted.active_peft_config.save_pretrained(str(folder))
+                return tensors(folder)
+
+            self._folder.flush_logs()  # a checkpoint must never be ahead of them
+            whole = state | {"optimizer": self._optimizer.state_dict()}
+            return self._checkpoints.write(whole, fill, self._config.checkpoint.keep)
 
         with uninterrupted():
-            if not self._world.is_main:
-                _drain(kinds)
-            path = self._world.on_main(write)
+            if not self._weights.sharded:
+                path = self._world.on_main(lambda: write(self._write_own))
+            elif self._shares_folder and WRITES_SHARDS:
+                path = self._world.led_by_main(write, self._write_shards)
+            else:
+                path = self._world.led_by_main(
+                    lambda gather: write(partial(self._write_gathered, gather)), self._gatherer()
+                )
             self._saved, self._saved_at = moment, time.monotonic()
         return path
 
@@ -100,48 +109,60 @@ class CheckpointManager:
         self._weights.for_training()
 
     def _parts(self, checkpoint: Checkpoint, kind: str) -> Tensors:
-        stored = _without(self._weights.network.frozen, read_tensors(checkpoint.path, kind))
-        for key, tensor in self._world.from_main(stored):
-            yield key, self._weights.part(key.partition("/")[0], tensor)
+        stored = _without(self._weights.network.frozen, read_tensors(checkpoint.path, kind).items())
+        if not self._shares_folder:  # cloned, as the whole file would be sent with a view of it
+            stored = self._world.from_main((key, values_of(t).clone()) for key, t in stored)
+        for key, tensor in stored:
+            yield key, values_of(self._weights.part(_parameter(key), tensor))
 
-    def _tensors(self) -> dict[str, Tensors]:
-        """Shards are gathered as these are read, so every process must read all, in this order."""
-
-        def wholes(tensors: Iterable[tuple[str, Tensor]]) -> Tensors:
-            return ((k, self._weights.whole(k.partition("/")[0], tensor)) for k, tensor in tensors)
-
+    def _tensors(self) -> dict[str, Iterable[tuple[str, Tensor]]]:
+        """This process's own, by kind."""
         optimizer, reference = self._optimizer, self._reference
-        kinds = {"weights": wholes(optimizer.values()), "optimizer": wholes(optimizer.slots())}
+        kinds: dict[str, Iterable[tuple[str, Tensor]]] = {
+            "weights": optimizer.values(),
+            "optimizer": optimizer.slots(),
+        }
         loads_again = isinstance(self._config.model.path, str) and not self._weights.network.adapted
         if reference and (reference.has_moved or not loads_again):
-            kinds["reference"] = wholes(reference.values.items())
+            kinds["reference"] = reference.values.items()
         return kinds
 
-    def _fill(self, folder: Path, kinds: dict[str, Tensors]) -> None:
-        for kind, tensors in kinds.items():
+    def _write_own(self, folder: Path) -> dict[str, int]:
+        for kind, tensors in self._tensors().items():
             write_tensors(folder, kind, tensors)
-        (folder / CONFIG).write_text(config_as_toml(self._config), encoding="utf-8")
-        if adapted := self._weights.network.adapted:
-            adapted.active_peft_config.save_pretrained(str(folder))
+        return {}
+
+    def _write_shards(self, folder: Path) -> dict[str, int]:
+        shards: Any = self._weights
+        checksums: dict[str, int] = {}
+        for kind, tensors in self._tensors().items():
+            placed = {key: shards.as_distributed(_parameter(key), own) for key, own in tensors}
+            checksums |= write_shards(folder, kind, placed, self._world) if placed else {}
+        return checksums
+
+    def _gatherer(self) -> Callable[[tuple[str, str]], Tensor]:
+        own = {(kind, key): t for kind, tensors in self._tensors().items() for key, t in tensors}
+        return lambda asked: self._weights.whole(_parameter(asked[1]), own[asked])
+
+    def _write_gathered(
+        self, gather: Callable[[tuple[str, str]], Tensor], folder: Path
+    ) -> dict[str, int]:
+        for kind, tensors in self._tensors().items():
+            write_tensors(folder, kind, ((key, gather((kind, key))) for key, _ in tensors))
+        return {}
 
 
-def _drain(kinds: dict[str, Tensors]) -> None:
-    for tensors in kinds.values():
-        deque(tensors, maxlen=0)
+def _parameter(key: str) -> str:
+    return key.partition("/")[0]
 
 
 def _without(frozen: Collection[str], entries: Iterable[tuple[str, Any]]) -> Tensors:
     """Older checkpoints hold a multimodal model's towers too, which text never gave a gradient."""
-    return ((key, value) for key, value in entries if key.partition("/")[0] not in frozen)
+    return ((key, value) for key, value in entries if _parameter(key) not in frozen)
 
 
 def stored_shapes(checkpoint: Checkpoint) -> dict[str, torch.Size]:
-    shapes: dict[str, torch.Size] = {}
-    for path in checkpoint.path.glob("weights-*.safetensors"):
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            shapes |= {name: torch.Size(file.get_slice(name).get_shape()) for name in names}
-    return shapes
+    return {name: each.shape for name, each in read_tensors(checkpoint.path, "weights").items()}
 
 
 def require_fit(
@@ -164,5 +185,8 @@ def require_fit(
 def load_weights(checkpoint: Checkpoint, network: Network) -> None:
     trained = network.trained()
     require_fit(checkpoint, trained, network.frozen)
-    for name, tensor in _without(network.frozen, read_tensors(checkpoint.path, "weights")):
-        trained[name].copy_(tensor)
+    for name, tensor in _without(network.frozen, read_tensors(checkpoint.path, "weights").items()):
+        if isinstance(parameter := trained[name], LazyTensor):
+            parameter.data = tensor.to(parameter.dtype)
+        else:
+            parameter.copy_(values_of(tensor))

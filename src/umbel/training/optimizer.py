@@ -100,9 +100,12 @@ class Optimizer:
         self._copy_masters()
 
     def values(self) -> Iterator[tuple[str, Tensor]]:
-        """The fp32 masters by name. A split one is joined as it is read."""
-        for name, master in self.named.items():
-            yield name, self._split[master].joined() if master in self._split else master
+        return ((name, self.value(name)) for name in self.named)
+
+    def value(self, name: str) -> Tensor:
+        """An fp32 master. A split one is joined as it is read."""
+        master = self.named[name]
+        return self._split[master].joined() if master in self._split else master
 
     @torch.no_grad()
     def load_values(self, values: Iterable[tuple[str, Tensor]]) -> None:

@@ -14,6 +14,7 @@ from umbel.config.training import LoraConfig
 from umbel.data.rows import Rows
 from umbel.errors import InputError
 from umbel.model.hardware import dtype_name
+from umbel.model.lazy import values_of
 from umbel.model.network import Network
 from umbel.store.checkpoints import Checkpoint, Checkpoints
 from umbel.store.folder import ADAPTER_CONFIG, FINAL, RunFolder, read_settings
@@ -96,6 +97,7 @@ def model_fingerprint(network: Network, from_files: bool) -> list[Any]:
         is_fixed = not parameter.requires_grad and parameter not in towers
         if is_fixed or (from_files and not network.adapted):
             values = parameter.data.flatten()[:: max(1, parameter.numel() // _VALUES_COMPARED)]
-            checksum = zlib.crc32(values.to("cpu", torch.float32).numpy().tobytes(), checksum)
+            values = values_of(values).to("cpu", torch.float32)
+            checksum = zlib.crc32(values.numpy().tobytes(), checksum)
     kinds = sorted({dtype_name(parameter.dtype) for parameter in model.parameters()})
     return [[*kinds, from_files, bool(network.adapted)], checksum]

@@ -4,7 +4,6 @@ import json
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import HfApi
@@ -129,45 +128,23 @@ def _convert(
         [*overrides, "dtype=float32", "device=cpu", "model.quantize=null"]
     )
     with (
-        network_for(config, adapter_for(config, note), note, target.checkpoint) as network,
+        network_for(
+            config, adapter_for(config, note), note, target.checkpoint, lazily=True
+        ) as network,
         no_rescaling(network.model),
     ):
-        written = Network(merged(network)) if merge and network.adapted else network
+        written = network
+        if merge and network.adapted:
+            from umbel.model.merging import merged  # PEFT takes a second to import
+
+            written = Network(merged(network))
         stored = getattr(torch, dtype or "float32")
         if not written.adapted:
-            written.model.to(stored)  # only to be saved: its position frequencies are not
+            for each in written.model.parameters():  # the saved config names their dtype
+                each.data = _cast(each.data, stored)
         tokenizer = tokenizer_for(config)
         save_network(written, tokenizer, lambda t: _cast(t, stored), folder, rounded=True)
 
 
 def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-
-@torch.no_grad()
-def merged(network: Network) -> Any:
-    model = network.model.eval()
-    ids = torch.arange(8)[None]
-    expected = model(input_ids=ids, use_cache=False).logits.log_softmax(-1)
-    # Merging into a tied weight would change the embeddings and the head both.
-    head = model.get_output_embeddings()
-    head = getattr(head, "original_module", getattr(head, "base_layer", head))
-    head.weight = torch.nn.Parameter(head.weight.clone())
-    configs = model.config, model.config.get_text_config()
-    was_tied = any(getattr(config, "tie_word_embeddings", False) for config in configs)
-    for config in configs:
-        config.tie_word_embeddings = False
-    network.adapted.merge_and_unload()
-    vars(model).pop("peft_config", None)
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if was_tied and torch.equal(embeddings.weight, head.weight):
-        head.weight = embeddings.weight
-        for config in configs:
-            config.tie_word_embeddings = True
-    gap = (model(input_ids=ids, use_cache=False).logits.log_softmax(-1) - expected).abs().mean()
-    if not gap < 1e-2:
-        raise TrainingError(
-            f"Merged, the model's log-probs differ from the adapter's by {gap:.2g}. Export the "
-            "adapter itself, without --merge."
-        )
-    return model

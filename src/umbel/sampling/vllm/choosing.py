@@ -1,11 +1,13 @@
 """Check that vLLM can serve a config, and choose which processes drive one."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from umbel.config import Config
+from umbel.distributed.disks import ranks_without
 from umbel.distributed.world import World
 from umbel.errors import InputError
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
@@ -90,6 +92,19 @@ def drivers(config: Config, world: World) -> list[int]:
             "processes. Choose a number that does."
         )
     return list(range(0, world.size, split))
+
+
+def weights_folder(config: Config, run: Path) -> Path:
+    return Path(config.vllm.folder or run).expanduser()
+
+
+def require_seen_folder(config: Config, world: World, run: Path) -> None:
+    folder = weights_folder(config, run)
+    if apart := sorted({*ranks_without(world, folder)} & {*drivers(config, world)}):
+        raise InputError(
+            f"vllm.folder: process {apart[0]} does not see {folder}, from which its vLLM loads new "
+            "weights. Name a folder that all machines share."
+        )
 
 
 def make_backend(

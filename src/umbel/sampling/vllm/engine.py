@@ -13,7 +13,7 @@ from umbel.model.memory import release_memory
 from umbel.sampling.engine import Engine, Item, Request, Result, SharedEngine
 from umbel.sampling.turn_by_turn import TurnByTurn
 from umbel.sampling.vllm.backend import Backend, VllmOutput, Weights
-from umbel.sampling.vllm.choosing import drivers, make_backend
+from umbel.sampling.vllm.choosing import drivers, make_backend, weights_folder
 from umbel.sampling.vllm.jobs import UNFILTERED, JobEngine
 from umbel.sampling.vllm.probe import Probe
 from umbel.sampling.vllm.publishing import Publisher
@@ -40,8 +40,7 @@ class VllmEngine:
         adapter = network.adapted and network.adapted.active_peft_config
         backend = make_backend(config, adapter, weights.device, weights.dtype, prefix, world.warn)
         self._backend = backend if world.rank in self._drivers else None
-        folder = Path(config.vllm.folder or folder).expanduser()
-        self._publisher = Publisher(weights, folder, prefix)
+        self._publisher = Publisher(weights, weights_folder(config, folder), prefix)
         usual_gap = 0.5 if getattr(network.model, "is_quantized", False) else 0.1
         self._probe = Probe(weights.policy, tokenizer, config.vllm.max_gap or usual_gap)
         self._sleeps = config.vllm.sleep and config.sampling.engine == "vllm"

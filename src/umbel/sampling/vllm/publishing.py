@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from umbel.distributed.replicas import Replicas
-from umbel.model.saving import save_network
+from umbel.model.saving import Stored, save_network
 from umbel.sampling.vllm.backend import Weights
 from umbel.system.atomic import writing
 
@@ -21,15 +21,14 @@ class Publisher:
     def publish(self) -> Weights:
         self._number += 1
         name, network = f"{self._prefix}{self._attempt}-{self._number}", self._weights.network
-        with self._weights.for_saving({}) as stored:
 
-            def write() -> None:
-                self.clear()
-                with writing(self._parent):
-                    # Without a head of its own in the files, vLLM silently keeps its old one.
-                    save_network(network, None, stored, self._parent / name, untied=True)
+        def write(stored: Stored) -> None:
+            self.clear()
+            with writing(self._parent):
+                # Without a head of its own in the files, vLLM silently keeps its old one.
+                save_network(network, None, stored, self._parent / name, untied=True)
 
-            self._weights.world.on_main(write)
+        self._weights.read_on_main(write)
         kinds = bool(network.adapted), bool(self._weights.policy.tower and not network.adapted)
         return Weights(self._parent / name, name, self._number, *kinds)
 
