@@ -1,8 +1,11 @@
 """A server with vLLM's routes and a real tiny model behind them, and faults to switch on. The same
 stands behind a package `vllm`, for the engine that runs in process."""
 
+import base64
+import hashlib
 import json
 import os
+import pickle
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +16,8 @@ import peft
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
+
+from tests import cuda_stand_ins
 
 
 class FakeVllm(ThreadingHTTPServer):
@@ -27,11 +32,13 @@ class FakeVllm(ThreadingHTTPServer):
             set(faults),
         )
         self.calls, self.most_adapters, self.drops = [], 0, 0
+        self.spares = 0  # requests that are answered before the drops
         self.restart()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def restart(self):
         self.models = {"base": AutoModelForCausalLM.from_pretrained(self.root)}
+        self.version, self.is_joined = "default", False
 
     def __exit__(self, *args):
         self.shutdown()
@@ -44,6 +51,8 @@ class FakeVllm(ThreadingHTTPServer):
             return 404, {"detail": "Not Found"}
         if "no lora" in faults and "lora" in route:
             return 404, {"detail": "Not Found"}
+        if "weight" in route or route.startswith(("/server_info", "/get_world_size")):
+            return self.transfer(route, body)
         if route == "/v1/models":
             base = {"id": "base", "root": self.root, "max_model_len": 256}
             return 200, {
@@ -52,7 +61,8 @@ class FakeVllm(ThreadingHTTPServer):
         if route == "/reset_prefix_cache":  # every other time, requests still hold blocks
             return 200, {"success": "busy" not in faults or self.calls[-2][0] == route}
         if route == "/collective_rpc" and "stale" not in faults:
-            stored = load_file(Path(body["kwargs"]["weights_path"], "model.safetensors"))
+            files = Path(body["kwargs"]["weights_path"]).glob("*.safetensors")
+            stored = {name: each for file in files for name, each in load_file(file).items()}
             self.models["base"].load_state_dict(stored)  # strictly: the tied head must be there
         if route == "/v1/load_lora_adapter" and "refuses" in faults:
             return 500, {"error": "vLLM does not support this adapter."}
@@ -72,6 +82,26 @@ class FakeVllm(ThreadingHTTPServer):
             time.sleep("slow" in faults)
             return 200, {"choices": [self.complete(body, index) for index in range(body["n"])]}
         return 200, None
+
+    def transfer(self, route, body):
+        held = self.models["base"].state_dict()
+        if route.startswith("/server_info"):
+            backend = {"backend": "nccl"} if "nccl" in self.faults else None
+            return 200, {"vllm_config": {"weight_transfer_config": backend}}
+        if route == "/weight_checker":
+            digests = {f"tp0:{k}": hashlib.sha256(t.numpy()).hexdigest() for k, t in held.items()}
+            return 200, {"checksums": digests}
+        self.is_joined |= route == "/init_weight_transfer_engine"
+        if route == "/update_weights":
+            assert self.is_joined, "a broadcast to a server that has restarted would hang"
+            info = body["update_info"]
+            for name, handle in zip(info["names"], info["handles"], strict=True):
+                sent = cuda_stand_ins.opened(handle)
+                if "skips the norm" not in self.faults or name != "model.norm.weight":
+                    held[name].copy_(sent + 1e-6 * len(self.calls) * ("garbles" in self.faults))
+        if route == "/finish_weight_update":
+            self.version = body["weight_version"]
+        return 200, {"weight_version": self.version, "world_size": 1, "faults": [*self.faults]}
 
     @torch.no_grad()
     def complete(self, body, index):
@@ -113,8 +143,21 @@ class LLM:
         self._most = max_model_len if max_model_len > 0 else 256
         self.llm_engine = SimpleNamespace(remove_lora=lambda number: None)
 
-    def collective_rpc(self, method, kwargs):
-        self._server.answer("/collective_rpc", {"kwargs": kwargs})
+    def collective_rpc(self, method, kwargs=None):
+        if method == "compute_weight_checksums":
+            return [self._server.answer("/weight_checker", None)[1]["checksums"]]
+        return self._server.answer("/collective_rpc", {"kwargs": kwargs})
+
+    def init_weight_transfer_engine(self, request):
+        self._server.answer("/init_weight_transfer_engine", request)
+
+    def update_weights(self, request):
+        info = request["update_info"]
+        handles = pickle.loads(base64.b64decode(info["ipc_handles_pickled"]))
+        info["handles"] = [each["one"][0] for each in handles]
+        self._server.answer("/update_weights", request)
+
+    start_weight_update = finish_weight_update = lambda self: None
 
     def reset_prefix_cache(self):
         return True
@@ -133,6 +176,27 @@ class LLM:
         return results
 
 
+class NcclEngine:
+    """The trainer's side."""
+
+    def __init__(self, meeting, client, source):
+        self.client, self.source = client, source
+        client.init_weight_transfer_engine({"world_size": meeting[2]})
+        if "cannot join" in client._call("GET", "/weight_info")["faults"]:
+            raise RuntimeError("Duplicate GPU detected")
+
+    def send_weights(self):
+        sent = dict(self.source)
+        assert self.source.metadata() == [(k, t.dtype, t.shape) for k, t in sent.items()]
+        self.client.start_weight_update()
+        handles = [*map(cuda_stand_ins.handle, sent.values())]
+        self.client.update_weights({"names": [*sent], "handles": handles})
+        self.client.finish_weight_update()
+
+    def shutdown(self):
+        pass
+
+
 def _output(choice):
     pairs = zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
     logprobs = [{token: SimpleNamespace(logprob=logprob)} for token, logprob in pairs]
@@ -145,6 +209,13 @@ def install(folder):
     text = "from tests.fake_vllm import LLM\nSamplingParams = dict\n"
     (package / "__init__.py").write_text(text)
     (package / "lora/request.py").write_text("def LoRARequest(*fields): return fields\n")
+    (engines := package / "distributed/weight_transfer").mkdir(parents=True)
+    (engines / "base.py").write_text("def ParamMeta(*fields): return fields\n")
+    (engines / "nccl_engine.py").write_text(
+        "from tests.fake_vllm import NcclEngine\n"
+        "class NCCLTrainerWeightTransferEngine: trainer_init = NcclEngine\n"
+        "def NCCLTrainerInitInfo(*fields, packed, rank): return fields\n"
+    )
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -153,7 +224,9 @@ class _Handler(BaseHTTPRequestHandler):
         with self.server.lock:
             if "down" in self.server.faults:
                 return
-            if self.server.drops and self.path == "/v1/completions":
+            if self.server.spares and self.path == "/v1/completions":
+                self.server.spares -= 1
+            elif self.server.drops and self.path == "/v1/completions":
                 self.server.drops -= 1
                 self.server.restart()
                 return  # the connection closes with no answer

@@ -26,8 +26,9 @@ SYNCED = {"beta": 0.05, "sync_every": 3, "iterations": 2}
 
 
 def final(run):
-    (file,) = (run.path / "final").glob("*.safetensors")
-    return load_file(file)
+    files = [*(run.path / "final").glob("*.safetensors")]
+    assert files
+    return {name: each for file in files for name, each in load_file(file).items()}
 
 
 def assert_same_run(found, expected):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import umbel
-from tests.fake_vllm import FakeVllm
+from tests import cuda_stand_ins
+from tests.fake_vllm import LLM, FakeVllm
 from tests.pretend import pretending
 from tests.test_memory import config_only, refusal_of
 from tests.test_training import with_held_out
@@ -35,8 +36,22 @@ class Llm:
         assert self.gpu.emptied > max(updated, default=-1), "CUDA out of memory"
         self.asleep -= set(tags)
 
-    def collective_rpc(self, method, kwargs):
+    def init_weight_transfer_engine(self, request):
+        self.served.answer("/init_weight_transfer_engine", request)
+
+    def start_weight_update(self):
         assert "weights" not in self.asleep
+
+    def update_weights(self, request):
+        LLM.update_weights(SimpleNamespace(_server=self.served), request)
+
+    def finish_weight_update(self):
+        self.has_weights = True
+
+    def collective_rpc(self, method, kwargs=None):
+        assert "weights" not in self.asleep
+        if method == "compute_weight_checksums":
+            return [self.served.answer("/weight_checker", None)[1]["checksums"]]
         self.served.answer("/collective_rpc", {"kwargs": kwargs})
         self.has_weights = True
 
@@ -72,9 +87,12 @@ def vllm(monkeypatch):
     return module
 
 
-@pytest.mark.parametrize(("lora", "level", "dtype"), [(False, 2, "float32"), (True, 1, "float16")])
+@pytest.mark.parametrize(
+    ("lora", "transfer", "level", "dtype"),
+    [(False, False, 2, "float32"), (False, True, 2, "float32"), (True, True, 1, "float16")],
+)
 def test_it_sleeps_and_wakes_into_memory_that_the_trainer_has_freed(
-    settings, monkeypatch, vllm, lora, level, dtype
+    settings, monkeypatch, vllm, lora, transfer, level, dtype
 ):
     events, clear = [], Optimizer.clear
 
@@ -90,10 +108,24 @@ def test_it_sleeps_and_wakes_into_memory_that_the_trainer_has_freed(
     monkeypatch.setattr(
         Optimizer, "clear", lambda o: events.append(("update", gpu.emptied)) or clear(o)
     )
-    keys = with_held_out(settings, lora=lora, device="auto", vllm={"sleep": True})
+    keys = with_held_out(
+        settings, lora=lora, device="auto", vllm={"sleep": True, "transfer": transfer}
+    )
     with FakeVllm(settings["model"]) as served, pretending("cuda", (7, 5)) as gpu:
         vllm.LLM = lambda **arguments: Llm(served, gpu, events, **arguments)
-        run = umbel.train(keys, sampling={"engine": "vllm", "max_tokens": 3})
+
+        def reduced(tensor):
+            assert tensor.is_cuda
+            return None, (cuda_stand_ins.handle(tensor.cpu()),)
+
+        with monkeypatch.context() as patch:
+            patch.setattr("umbel.sampling.vllm.transfer.reduce_tensor", reduced)
+            patch.setattr(torch.cuda, "ipc_collect", lambda: None)
+            described = torch.cuda.get_device_properties(0)
+            described.uuid = "one"
+            patch.setattr(torch.cuda, "get_device_properties", lambda *_: described)
+            run = umbel.train(keys, sampling={"engine": "vllm", "max_tokens": 3})
+    assert ("/collective_rpc" in dict(served.calls)) != transfer
     assert max(line.get("sampler_gap", 0) for line in run.metrics) < 1e-4
     assert {value for kind, value in events if kind == "sleep"} == {level}
     assert (events[0][1]["dtype"], events[0][1]["max_model_len"]) == (dtype, -1)
@@ -131,5 +163,6 @@ def test_sleep_is_advised_where_it_is_enough(settings):
 )
 def test_the_servers_command_leaves_the_trainer_its_gpu(settings, monkeypatch, visible, words):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    server = Server(load_config(settings), "a/b", None, torch.device("cuda", 0), "", print)
+    server = Server("", load_config(settings), "a/b", None, torch.device("cuda", 0), "", print)
     assert words in server._start_line
+    assert ("--weight-transfer-config" in server._start_line) == (visible != "0")

@@ -6,12 +6,14 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
 
 import umbel
+from tests import cuda_stand_ins
 from umbel.cli.demo import demo_config
 from umbel.cli.images_demo import images_demo_config
 from umbel.model.hardware import choose_device, choose_dtype, dtype_name
@@ -156,6 +158,52 @@ def test_an_image_that_is_sent_again_passes_the_tower_as_it_is_now(engine, train
             server.stop()
     print(engine, "sampler gaps:", gaps := [line["sampler_gap"] for line in run.metrics])
     assert run.metrics[0]["grad_norm"] > 0 and max(gaps) < (1e-3 if DTYPE == "float32" else 0.05)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "vllm-server"])
+def test_weights_are_transferred_without_the_disk(engine, monkeypatch, capsys):
+    """Without a GPU all is vLLM's own but the calls that move the bytes."""
+    options, flags = {"enforce_eager": True, "block_size": 32}, []
+    if not torch.cuda.is_available():
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        cuda_stand_ins.in_trainer(monkeypatch)
+        cuda_stand_ins.in_vllms_modules(monkeypatch)
+        options["worker_extension_cls"] = "tests.real_vllm.worker.WithoutCuda"
+        flags = ["--worker-extension-cls", options["worker_extension_cls"]]
+    elif engine == "vllm-server":
+        pytest.skip("NCCL needs the server on a GPU of its own")
+    vllm, server = {"max_length": 256, "options": options}, None
+    if engine == "vllm-server":
+        server = Server(False, MODEL, "--weight-transfer-config", '{"backend": "nccl"}', *flags)
+        vllm = {"url": server.url}
+
+    class Restart(umbel.Listener):
+        def on_record(self, record):
+            assert not list(Path("run").glob(".umbel-*"))
+            if server and record.step == 2:
+                server.stop()
+                server.start()
+
+    try:
+        run = umbel.train(
+            model=MODEL,
+            output="run",
+            steps=3,
+            data={"train": ["Name a colour."]},
+            rewards=[lambda completion: len(completion)],
+            sampling={"engine": engine, "prompts": 1, "group_size": 8, "max_tokens": 6},
+            optimizer={"learning_rate": 1e-4},
+            checkpoint={"keep": 0},
+            vllm=vllm,
+            listeners=[Restart()],
+        )
+    finally:
+        if server:
+            server.stop()
+        print(printed := capsys.readouterr().out)
+    print(engine, "sampler gaps:", gaps := [line["sampler_gap"] for line in run.metrics])
+    assert "which is slower" not in printed and run.metrics[0]["grad_norm"] > 0
+    assert max(gaps) < (1e-3 if DTYPE == "float32" else 0.05)
 
 
 def test_a_lag_hides_a_reward_that_waits_as_long_as_the_update_and_the_demo_is_learned():

@@ -52,4 +52,5 @@ class ExecutionConfig(Table):
     activation_reuse: bool = True
     """On a CPU, the update reuses the sampler's forward pass. See `memory.replay_gigabytes`."""
     keep_memory: bool = True
-    """On a CPU with glibc, freed memory stays with the process until the run ends."""
+    """On a CPU with glibc, freed memory stays with the process until the run ends. Not under
+    FSDP."""

@@ -24,6 +24,9 @@ class VllmConfig(Table):
 
     folder: str | None = Field(default=None, min_length=1)
     """Where new weights are written for vLLM to read. By default in the run's folder."""
+    transfer: bool = True
+    """On a GPU, send whole weights through vLLM's weight-transfer interface, and not through
+    `folder`. See [New weights](vllm.md#new-weights)."""
     max_gap: Float | None = Field(default=None, gt=0)
     """The most that its log-probs may differ from the trainer's, on average, after an update. By
     default 0.1, or 0.5 with `model.quantize`."""
@@ -70,5 +73,5 @@ def _address(url: Any) -> str:
 
 
 SERVER_KEYS = "url", "wait_seconds", "timeout_seconds"
-_OF_BOTH = "folder", "max_gap"
+_OF_BOTH = "folder", "transfer", "max_gap"
 IN_PROCESS_KEYS = tuple(key for key in VllmConfig.model_fields if key not in SERVER_KEYS + _OF_BOTH)

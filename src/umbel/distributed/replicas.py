@@ -1,6 +1,7 @@
 """Where the trained weights are. Here every process holds them all; `shards.py` splits them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, distributed
@@ -61,6 +62,12 @@ class Replicas:
 
     def for_listeners(self) -> None:
         """The same as `for_sampling`, where that costs nothing more. All processes call it."""
+
+    @contextmanager
+    def read_by_all(self) -> Iterator[Stored]:
+        """Gives a function from a tensor of `network` to its values. All processes must ask for the
+        same ones in the same order."""
+        yield lambda tensor: tensor
 
     def read_on_main(
         self, work: Callable[[Stored], Result], master: Callable[[str], Tensor] | None = None

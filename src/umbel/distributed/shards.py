@@ -5,7 +5,8 @@ The model that was loaded stays as a shell. It is filled from the shards to samp
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -136,28 +137,38 @@ class Shards(Replicas):
                 self._guards.enter_context(module.register_forward_pre_hook(_refuse))
                 self._guards.enter_context(module.register_state_dict_pre_hook(_refuse))
 
+    @contextmanager
+    def read_by_all(self) -> Iterator[Stored]:
+        with self._readable() as names:
+            yield lambda tensor: self._gathered(names[tensor]) if tensor in names else tensor
+
     def read_on_main(
         self, work: Callable[[Stored], Result], master: Callable[[str], Tensor] | None = None
     ) -> Result:
-        """A tensor is gathered when it is asked for. The base of an adapter is not to be had."""
-        if self._is_users:
-            self.for_sampling()
-        whole = not self.network.adapted
-        names = {each: name for name, each in self._shell.items() if whole or each.requires_grad}
-
-        @torch.no_grad()
-        def gathered(name: str) -> Tensor:
-            shard = self._sharded[name]
-            return (shard if master else shard.to(self._shell[name].dtype)).full_tensor()
+        """A tensor is gathered when it is asked for."""
 
         def lead(ask: Callable[[str], Tensor]) -> Result:
             return work(lambda tensor: ask(names[tensor]) if tensor in names else tensor)
 
+        if self._is_users:
+            self.for_sampling()
+        with self._readable() as names:
+            return self.world.led_by_main(lead, partial(self._gathered, wide=bool(master)))
+
+    @contextmanager
+    def _readable(self) -> Iterator[dict[Tensor, str]]:
+        """Gives the shell's parameters that can be gathered. The base of an adapter is never."""
+        whole = not self.network.adapted
         self._guards.close()
         try:
-            return self.world.led_by_main(lead, gathered)
+            yield {each: name for name, each in self._shell.items() if whole or each.requires_grad}
         finally:
             self._guard()
+
+    @torch.no_grad()
+    def _gathered(self, name: str, wide: bool = False) -> Tensor:
+        shard = self._sharded[name]
+        return (shard if wide else shard.to(self._shell[name].dtype)).full_tensor()
 
 
 def _refuse(*_: Any) -> None:

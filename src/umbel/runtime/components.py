@@ -23,7 +23,7 @@ from umbel.runtime.fitting import require_fit
 from umbel.runtime.inputs import Inputs, TrainingInputs
 from umbel.runtime.loaded import LoadedModel, Resumed, device_for, loaded
 from umbel.sampling.engine import SharedEngine
-from umbel.sampling.vllm.choosing import TOWER_ADAPTER, require_seen_folder
+from umbel.sampling.vllm.choosing import TOWER_ADAPTER, may_transfer, require_seen_folder
 from umbel.sampling.vllm.engine import VllmEngine
 from umbel.store.checkpoints import Checkpoint
 from umbel.system.allocator import memory_kept
@@ -52,7 +52,8 @@ class Components:
         self.model = model = _load(config, inputs, world, stack, resumed)
         self.fingerprint = model_fingerprint(model.network, isinstance(config.model.path, str))
         self.weights = weights = _distribute(config, model, world, stack)
-        if weights.policy.plan.keep_memory:
+        # glibc would find no use for what is freed of each layer that FSDP gathers.
+        if weights.policy.plan.keep_memory and not weights.sharded:
             stack.enter_context(memory_kept())
         updates = inputs.steps * config.objective.updates_per_step
         self.optimizer = Optimizer(weights, config.optimizer, updates)
@@ -128,7 +129,8 @@ def _check_disks(config: Config, world: World, folder: Path) -> bool:
             f"Process {apart[0]} does not see {folder}, so rank 0 gathers each checkpoint and "
             "writes it alone, which is slower. Put output on a disk that all machines share."
         )
-    if config.uses_vllm:
+    device = choose_device(world.device if world.size > 1 else config.device)
+    if config.uses_vllm and not may_transfer(config, device, world.size):
         require_seen_folder(config, world, folder)
     return not apart
 

@@ -1,12 +1,15 @@
 """What umbel needs of a vLLM, wherever it runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 SUPPORTED = "umbel supports vLLM 0.32 to 0.35"
 
 Job = tuple[Sequence[int], dict[str, Any]]  # a prompt's ids, and vLLM's sampling parameters
+Pieces = Callable[[], Iterable[dict[str, Tensor]]]  # a whole model, named as in its files
 GROUP = "group"  # among those parameters, the number of its group in the step
 IMAGES = "images"  # and the `ImagePrompt` that is sent in place of the ids
 
@@ -31,19 +34,32 @@ class VllmOutput(NamedTuple):
 class Weights(NamedTuple):
     """One version. vLLM caches by path, name and number, so all three are new for each."""
 
-    folder: Path
+    folder: Path | None  # unless it is transferred
     name: str
     number: int
     is_adapter: bool
     # Loading one, even unchanged, drops vLLM's features of images but not its record of them.
     has_tower: bool = False
+    pieces: Pieces | None = None
 
 
 class Interrupted(Exception):
     """vLLM went away in the middle of a rollout, and has lost the weights that it was given."""
 
 
+class Receiver(Protocol):
+    """One vLLM, as the end of a weight transfer."""
+
+    def receive(self, pieces: Pieces) -> None: ...
+
+    def checksums(self) -> dict[str, str]:
+        """Of each tensor that it holds."""
+
+
 class Backend(Protocol):
+    @property
+    def receivers(self) -> Sequence[Receiver]: ...
+
     def start(self) -> None:
         """Raise if it cannot serve this run."""
 
@@ -58,5 +74,8 @@ class Backend(Protocol):
 
     def rest(self) -> None:
         """End the round."""
+
+    def stop_transfers(self) -> None:
+        """After one has failed. All weights will come in folders."""
 
     def close(self) -> None: ...

@@ -94,6 +94,21 @@ def drivers(config: Config, world: World) -> list[int]:
     return list(range(0, world.size, split))
 
 
+def may_transfer(config: Config, device: torch.device, processes: int) -> bool:
+    """Whether the weights may reach vLLM without the disk. It takes adapters only from there."""
+    settings = config.vllm
+    if not settings.transfer or config.lora or config.model.has_adapter or not has_cuda(device):
+        return False
+    # Woken, it needs the weights again, at a time when the other processes may not be gathering.
+    is_sharded = config.distributed.strategy == "fsdp" and processes > 1
+    is_alone = settings.tensor_parallel == 1 and not (settings.sleep and is_sharded)
+    return config.sampling.engine == "vllm-server" or is_alone
+
+
+def has_cuda(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def weights_folder(config: Config, run: Path) -> Path:
     return Path(config.vllm.folder or run).expanduser()
 
@@ -114,6 +129,7 @@ def make_backend(
     dtype: torch.dtype,
     prefix: str,
     warn: Callable[[str], None],
+    transfers: bool = False,
 ) -> Backend:
     settings, name = config.vllm, _model_name(config)
     if config.sampling.engine == "vllm-server":
@@ -138,12 +154,11 @@ def make_backend(
         "enable_prefix_caching": settings.prefix_caching,
         "tensor_parallel_size": settings.tensor_parallel,
         "enable_sleep_mode": settings.sleep,
+        "weight_transfer_config": {"backend": "ipc"} if transfers else None,
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
     } | ({"enable_lora": True, "max_lora_rank": lora_rank(adapter)} if adapter else {})
-    first = device.index or 0
-    gpus = range(first, first + settings.tensor_parallel) if device.type == "cuda" else None
-    return Local({k: v for k, v in arguments.items() if v is not None} | settings.options, gpus)
+    return Local({k: v for k, v in arguments.items() if v is not None} | settings.options, device)
 
 
 def _model_name(config: Config) -> str:

@@ -13,10 +13,17 @@ from umbel.model.memory import release_memory
 from umbel.sampling.engine import Engine, Item, Request, Result, SharedEngine
 from umbel.sampling.turn_by_turn import TurnByTurn
 from umbel.sampling.vllm.backend import Backend, VllmOutput, Weights
-from umbel.sampling.vllm.choosing import drivers, make_backend, weights_folder
+from umbel.sampling.vllm.choosing import (
+    drivers,
+    make_backend,
+    may_transfer,
+    require_seen_folder,
+    weights_folder,
+)
 from umbel.sampling.vllm.jobs import UNFILTERED, JobEngine
 from umbel.sampling.vllm.probe import Probe
 from umbel.sampling.vllm.publishing import Publisher
+from umbel.sampling.vllm.transfer_trial import why_not_transferred
 
 _Probed = tuple[str, list[VllmOutput]]  # by which vLLM, and what it wrote
 
@@ -38,9 +45,16 @@ class VllmEngine:
         self._images = weights.policy.tower.processor if weights.policy.tower else None
         self._drivers, prefix = drivers(config, world), f".umbel-{run_id}-"
         adapter = network.adapted and network.adapted.active_peft_config
-        backend = make_backend(config, adapter, weights.device, weights.dtype, prefix, world.warn)
+        transfers = may_transfer(config, weights.device, world.size)
+        given = config, adapter, weights.device, weights.dtype, prefix, world.warn, transfers
+        backend = make_backend(*given)
         self._backend = backend if world.rank in self._drivers else None
-        self._publisher = Publisher(weights, weights_folder(config, folder), prefix)
+        # A server that restarts needs the weights again, when they may have moved or be in shards.
+        is_served = config.sampling.engine == "vllm-server"
+        copies = is_served and bool(weights.sharded or config.sampling.lag)
+        self._publisher = Publisher(weights, weights_folder(config, folder), prefix, copies)
+        self._publisher.transfers, self._gathers = transfers, weights.sharded and not is_served
+        self._require_folder = lambda: require_seen_folder(config, world, folder)
         usual_gap = 0.5 if getattr(network.model, "is_quantized", False) else 0.1
         self._probe = Probe(weights.policy, tokenizer, config.vllm.max_gap or usual_gap)
         self._sleeps = config.vllm.sleep and config.sampling.engine == "vllm"
@@ -54,6 +68,18 @@ class VllmEngine:
     def start(self) -> None:
         self._make_room()
         self._world.together(self._backend.start if self._backend else lambda: None)
+        if self._publisher.transfers:
+            self._try_transfer()
+
+    def _try_transfer(self) -> None:
+        world, backend, publisher = self._world, self._backend, self._publisher
+        if why := why_not_transferred(
+            world, backend.receivers if backend else (), publisher.pieces()
+        ):
+            publisher.transfers = False
+            world.warn(f"New weights reach vLLM through {publisher.folder}, which is slower. {why}")
+            self._require_folder()
+            world.together(backend.stop_transfers if backend else lambda: None)
 
     def close(self) -> None:
         if self._backend:
@@ -91,6 +117,8 @@ class VllmEngine:
 
         if self._sleeps:
             self._make_room()
+        if self._gathers and weights.pieces and (backend := self._backend):  # which all then have
+            self._world.together(lambda: backend.load(weights))
         found = self._world.together(drive)
         for rank in self._drivers:
             for name, written in found[rank][1]:

@@ -5,10 +5,13 @@ own and start the user's script again.
 """
 
 import os
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
+
+import torch
 
 from umbel.errors import InputError, TrainingError, user_traceback
 from umbel.sampling.vllm.backend import (
@@ -16,19 +19,28 @@ from umbel.sampling.vllm.backend import (
     SUPPORTED,
     ImagePrompt,
     Job,
+    Pieces,
     VllmOutput,
     Weights,
     sampling_parameters,
 )
+from umbel.sampling.vllm.transfer import ipc_update
+from umbel.system.signals import uninterrupted
 from umbel.system.worker import Worker, WorkerDied
 
 _LAUNCHERS = "RANK", "LOCAL_", "WORLD_SIZE", "MASTER_", "GROUP_", "ROLE_", "TORCHELASTIC_"
 
 
 class Local:
-    def __init__(self, arguments: dict[str, Any], gpus: range | None) -> None:
-        """`arguments` are those of `vllm.LLM`. `gpus` counts among the visible ones."""
-        self._worker = Worker(partial(_Host, arguments, gpus))
+    def __init__(self, arguments: dict[str, Any], device: torch.device) -> None:
+        """`arguments` are those of `vllm.LLM`, whose first GPU is `device`."""
+        first, count = device.index or 0, arguments["tensor_parallel_size"]
+        gpus = range(first, first + count) if device.type == "cuda" else None
+        self._worker, self._device = Worker(partial(_Host, arguments, gpus)), device
+
+    @property
+    def receivers(self) -> list["Local"]:
+        return [self]
 
     def start(self) -> None:
         try:
@@ -37,7 +49,31 @@ class Local:
             raise _died(error) from None
 
     def load(self, weights: Weights) -> None:
-        self._call("load", weights)
+        bare = weights._replace(pieces=None)
+        if weights.pieces and self._call("lacks", bare):
+            self.receive(weights.pieces)
+        self._call("load", bare)
+
+    def receive(self, pieces: Pieces) -> None:
+        left = iter(pieces())
+        with uninterrupted():
+            try:
+                self._call("begin_update")
+                for piece in left:
+                    there = {name: each.to(self._device) for name, each in piece.items()}
+                    self._call("update", ipc_update(there, self._device))
+                self._call("end_update")
+            finally:
+                deque(left, maxlen=0)  # other processes may be gathering them with this one
+        torch.cuda.ipc_collect()
+
+    def checksums(self) -> dict[str, str]:
+        return self._call("checksums")
+
+    def stop_transfers(self) -> None:
+        """It may be half way through one."""
+        self.close()
+        self.start()
 
     def generate(self, jobs: list[Job]) -> list[list[VllmOutput]]:
         return self._call("generate", jobs)
@@ -73,6 +109,8 @@ class _Host:
             names = visible.split(",") if visible else list(map(str, range(gpus.stop)))
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names[gpus.start : gpus.stop])
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        if "weight_transfer_config" in arguments:  # IPC handles are pickles, and come from us alone
+            os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
         try:
             self._vllm = import_module("vllm")
             self._llm = self._vllm.LLM(**arguments)
@@ -81,21 +119,37 @@ class _Host:
                 f"sampling.engine: vLLM did not start ({SUPPORTED}). Fix the error below, check "
                 f'the table [vllm], or use engine = "builtin".\n{user_traceback(error)}'
             ) from None
-        self._sleeps, self._is_asleep = bool(arguments.get("enable_sleep_mode")), False
+        self._sleeps, self._asleep = bool(arguments.get("enable_sleep_mode")), set[str]()
         self._loaded: Weights | None = None
         self._adapter: Any = None
 
     def __call__(self, method: str, *arguments: Any) -> Any:
         return getattr(self, method)(*arguments)
 
+    def lacks(self, weights: Weights) -> bool:
+        return weights != self._loaded
+
+    def begin_update(self) -> None:
+        self._wake("weights")
+        self._llm.init_weight_transfer_engine({"init_info": {}})
+        self._llm.start_weight_update()
+
+    def update(self, update_info: dict[str, Any]) -> None:
+        self._llm.update_weights({"update_info": update_info})
+
+    def end_update(self) -> None:
+        self._llm.finish_weight_update()
+
+    def checksums(self) -> dict[str, str]:
+        by_worker = self._llm.collective_rpc("compute_weight_checksums")
+        return {name: value for each in by_worker for name, value in each.items()}
+
     def load(self, weights: Weights) -> None:
-        if self._is_asleep:  # loading needs room, so the KV cache comes back after it
-            self._llm.wake_up(tags=["weights"])
-        if weights != self._loaded:
+        self._wake("weights")  # loading needs room, so the KV cache comes back after it
+        if self.lacks(weights):
             self._load(weights)
-        if self._is_asleep:
-            self._llm.wake_up(tags=["kv_cache"])
-        self._is_asleep, self._adapter = False, None
+        self._wake("kv_cache")
+        self._adapter = None
         if weights.is_adapter:
             request = import_module("vllm.lora.request").LoRARequest
             self._adapter = request(weights.name, weights.number, str(weights.folder))
@@ -104,12 +158,18 @@ class _Host:
         if self._sleeps:
             # Level 1 copies the weights to main memory and back, and level 2 drops them.
             self._llm.sleep(level=1 if self._adapter else 2)
-            self._is_asleep, self._loaded = True, self._loaded if self._adapter else None
+            self._asleep = {"weights", "kv_cache"}
+            self._loaded = self._loaded if self._adapter else None
+
+    def _wake(self, tag: str) -> None:
+        if tag in self._asleep:
+            self._llm.wake_up(tags=[tag])
+            self._asleep.remove(tag)
 
     def _load(self, weights: Weights) -> None:
-        if not weights.is_adapter:
+        if weights.folder and not weights.is_adapter:
             self._llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights.folder)})
-        elif self._loaded:
+        if weights.is_adapter and self._loaded:
             self._llm.llm_engine.remove_lora(self._loaded.number)
         if weights.has_tower:
             self._llm.llm_engine.reset_encoder_cache()

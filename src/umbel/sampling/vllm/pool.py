@@ -21,6 +21,14 @@ class ServerPool:
         self._servers, self._wait_seconds, self._warn = servers, wait_seconds, warn
         self._lost: set[Server] = set()
 
+    @property
+    def receivers(self) -> Sequence[Server]:
+        return self._servers
+
+    def stop_transfers(self) -> None:
+        for server in self._servers:
+            server.stop_transfers()
+
     def start(self) -> None:
         for server in self._servers:
             server.start()

@@ -23,10 +23,12 @@ from umbel.sampling.vllm.backend import (
     SUPPORTED,
     Interrupted,
     Job,
+    Pieces,
     VllmOutput,
     Weights,
     sampling_parameters,
 )
+from umbel.sampling.vllm.transfer import SERVER_FLAG, NcclLink
 
 _REQUESTS_AT_ONCE = 128
 _MOST_RESTARTS_IN_A_CALL = 2
@@ -74,6 +76,7 @@ class Server:
         self._is_loaded = self._sends_images = False
         key = os.environ.get("VLLM_API_KEY")
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._link = NcclLink(url, self._call, device)
 
     @property
     def _start_line(self) -> str:
@@ -86,6 +89,7 @@ class Server:
             spare = _spare_gpu(self._device)
             where = f"CUDA_VISIBLE_DEVICES={spare} " if spare else ""
             share = "" if spare else " --gpu-memory-utilization 0.3 --max-model-len -1"
+            share += f" {SERVER_FLAG}" * bool(spare and not lora and self._settings.transfer)
         return (
             f"Start it so ({SUPPORTED}):\n  {where}VLLM_SERVER_DEV_MODE=1 "
             f"{'VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 ' * bool(lora)}vllm serve "
@@ -93,7 +97,23 @@ class Server:
             f"--logprobs-mode processed_logprobs --generation-config vllm{lora}{share}{images}"
         )
 
+    @property
+    def receivers(self) -> list["Server"]:
+        return [self]
+
+    def receive(self, pieces: Pieces) -> None:
+        self._link.send(pieces)
+
+    def checksums(self) -> dict[str, str]:
+        self._link.check()
+        return self._call("POST", "/weight_checker", {"action": "checksum"})["checksums"]
+
+    def stop_transfers(self) -> None:
+        self._link.close()
+        self.start()
+
     def start(self) -> None:
+        self._link.drop()
         self._wait_for_health()
         try:
             self._identify()
@@ -115,9 +135,10 @@ class Server:
             self.start()
         weights = self._weights
         assert weights is not None
+        fix = f"It must be able to read {weights.folder}: set vllm.folder to a folder that both see"
         raise TrainingError(
-            f"The vLLM server at {self.url} keeps failing ({why}). Look at its log. It "
-            f"must be able to read {weights.folder}: set vllm.folder to a folder that both see."
+            f"The vLLM server at {self.url} keeps failing ({why}). Look at its log. "
+            f"{fix if weights.folder else 'If NCCL is at fault, set vllm.transfer = false'}."
         )
 
     def generate_once(self, jobs: list[Job]) -> list[list[VllmOutput]]:
@@ -133,6 +154,7 @@ class Server:
         """After it was lost. Raises `Interrupted` if it still is."""
         self._call("GET", "/health", timeout_seconds=2)
         self._identify()
+        self._link.drop()
         self._is_loaded = False
 
     def probe(self, job: Job) -> dict[str, list[VllmOutput]]:
@@ -144,6 +166,7 @@ class Server:
     def close(self) -> None:
         with suppress(Interrupted, InputError, TrainingError):
             self._unload_all_but(None, timeout_seconds=5)
+        self._link.close()
 
     def _wait_for_health(self) -> None:
         deadline, said = time.monotonic() + self._settings.wait_seconds, False
@@ -176,7 +199,9 @@ class Server:
 
     def _load(self, weights: Weights) -> None:
         path = str(weights.folder)
-        if not weights.is_adapter:
+        if weights.pieces:
+            self.receive(weights.pieces)
+        elif not weights.is_adapter:
             call = {"method": "reload_weights", "kwargs": {"weights_path": path}}
             self._call("POST", "/collective_rpc", call)
         elif weights.name not in self._unload_all_but(weights.name):
