@@ -6,19 +6,23 @@ Every process notes how each run ended for it, and which weights it was left wit
 import gc
 import json
 import os
+import resource
 import signal
 import sys
 import time
 import zlib
+from contextlib import chdir
 from importlib import import_module
 from pathlib import Path
 
 import torch
 
 import umbel
+import umbel.model.saving
 import umbel.trainer
 
 RANK = int(os.environ.get("RANK", 0))
+FILE_LIMIT = resource.getrlimit(resource.RLIMIT_FSIZE)
 
 
 def letters(completion, flat=False):
@@ -47,6 +51,12 @@ def signalled_on_one(completion, trainer_state):
 def warns_on_one(completion, log_warning):
     if RANK == 1:
         log_warning("said by process 1")
+    return letters(completion)
+
+
+def fills_the_disk_of_one(completion, trainer_state):
+    if RANK == 1 and trainer_state.global_step == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, FILE_LIMIT[1]))
     return letters(completion)
 
 
@@ -89,15 +99,19 @@ def main(path):
         loop(session)
         outcomes[name] = held(session.components)
 
-    umbel.trainer._loop = noting
+    umbel.trainer._loop, umbel.model.saving.PIECE_BYTES = noting, 1
     for name, keys in json.loads(Path(path).read_text()).items():
         try:
             if name == "three of eight":
                 outcomes[name] = import_module("scripted").three_of_eight(**keys)
+            elif name.endswith("apart"):  # under /proc/self/cwd, one path is two folders
+                with chdir("elsewhere" if RANK else "."):
+                    umbel.train(**keys)
             else:
                 umbel.train(**keys, listeners=[Saving()] * name.endswith(("full", "offline")))
         except (Exception, SystemExit) as error:
             outcomes[name] = {"error": f"{type(error).__name__}: {error}"}
+        resource.setrlimit(resource.RLIMIT_FSIZE, FILE_LIMIT)
         gc.freeze()  # every run ends with a collection, which would walk all of torch again
     Path(f"{path}.{RANK}").write_text(json.dumps(outcomes))
 

@@ -61,7 +61,7 @@ def test_the_command_needs_neither_weights_nor_data(umbel):
     plan = json.loads(umbel(*command, "--json")[1])["plans"][-1]
     parameters = 32.76e9
     assert sum(plan["device_bytes"].values()) == pytest.approx(16 * parameters / 14, rel=0.05)
-    assert plan["host_bytes"] == pytest.approx(8 * 2 * parameters, rel=0.01)
+    assert plan["host_bytes"] == pytest.approx(2 * parameters + 8 * 3.11e9, rel=0.01)  # embeddings
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import tomli_w
 import torch
@@ -26,6 +27,7 @@ from tests.vision import picture, tiny_vlm
 from umbel.config import load_config
 from umbel.distributed.world import World
 from umbel.model.lazy import values_of
+from umbel.store.checkpoints import Checkpoints, read_checkpoint
 from umbel.training.tensor_files import read_tensors
 
 SCRIPT = Path(__file__).with_name("ranks.py")
@@ -80,6 +82,7 @@ CASES = {
         "rewards": [],
         "sampling": {"prompts": 5},
         "objective": {"algorithm": "sft"},
+        "lora": {"rank": 3, "modules_to_save": ["norm"]},
     },
     "project": {
         "data": {
@@ -102,6 +105,7 @@ CASES = {
 TROUBLES = {
     "raises": {"rewards": reward("raises_on_one")},
     "signalled": {"rewards": reward("signalled_on_one")},
+    "full disk": {"rewards": reward("fills_the_disk_of_one")},
     "no work": {"data": {"train": [{"prompt": "a", "flat": True}]}},
     "half": {
         "dtype": "bfloat16",
@@ -159,16 +163,21 @@ class Runs:
         )
         configs = {}
         for strategy in STRATEGIES:
-            resumed = self.folder / f"{size} {strategy} resumed"
-            shutil.copytree(self.path(1, None, "full"), resumed)
-            for step in (2, 3):
-                shutil.rmtree(resumed / f"checkpoints/step-{step}")
+            for case, source in (("resumed", "full"), ("apart", "lora")):
+                copy = self.folder / f"{size} {strategy} {case}"
+                shutil.copytree(self.path(1, None, source), copy)
+                for step in (2, 3):
+                    shutil.rmtree(copy / f"checkpoints/step-{step}")
             for case, keys in (cases | {"resumed": CASES["full"] | {"resume": True}}).items():
                 own = {"output": f"{size} {strategy} {case}", "distributed": {"strategy": strategy}}
                 configs[f"{strategy} {case}"] = self.usual | keys | own
         if size == 2:
             configs["three of eight"] = {"model": self.usual["model"], "output": "three of eight"}
             configs |= {f"{each} lag": self.lagged(f"2 {each} lag", each) for each in STRATEGIES}
+            (self.folder / "elsewhere").mkdir()
+            apart = {"output": "/proc/self/cwd/2 fsdp apart", "resume": True}
+            configs["apart"] = self.usual | CASES["lora"] | apart
+            configs["apart"]["distributed"] = {"strategy": "fsdp"}
             slow = {"rewards": reward("slow_on_one"), "distributed": {"timeout_seconds": 5}}
             configs["slow"] = (
                 self.usual | slow | {"steps": 1, "output": "slow", "data": {"train": ["a"]}}
@@ -250,6 +259,62 @@ def test_a_checkpoint_resumes_on_another_number_of_processes(runs, size, strateg
     assert_alike(Path("back"), alone)
 
 
+def test_each_process_writes_its_own_rows_as_safetensors(runs):
+    folder = runs.path(2, "fsdp", "full") / "checkpoints/step-2"
+    kinds = "weights", "optimizer", "reference"
+    shards = {f"{kind}-{rank}-1.safetensors" for kind in kinds for rank in (0, 1)}
+    assert {file.name for file in folder.iterdir()} == shards | {"state.json", "config.toml"}
+    (checkpoint := read_checkpoint(folder)).verify()
+    assert checkpoint.version == 2 and checkpoint.files.keys() > shards
+    own = [load_file(folder / f"weights-{rank}-1.safetensors") for rank in (0, 1)]
+    assert [len(each["model.embed_tokens.weight"]) for each in own] == [130, 129]
+    exported = umbel.Run(folder.parents[1]).export("exported", checkpoint=3)
+    found, expected = (
+        load_file(exported / "model.safetensors"),
+        final(umbel.Run(folder.parents[1])),
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+def test_without_a_shared_disk_rank_0_reads_and_writes_for_all_and_says_so(runs):
+    assert_alike(path := runs.path(2, "fsdp", "apart"), runs.path(1, None, "lora"))
+    assert read_checkpoint(path / "checkpoints/step-3").version == 1
+    assert runs.printed[2].count("Process 1 does not see") == 1
+    assert not list((runs.folder / "elsewhere").iterdir())
+
+
+def test_a_shard_that_cannot_be_written_leaves_no_checkpoint_and_stops_all(runs):
+    assert all("The disk is full" in each["fsdp full disk"]["error"] for each in runs.outcomes(2))
+    assert [
+        each.name for each in (runs.path(2, "fsdp", "full disk") / "checkpoints").iterdir()
+    ] == ["step-1"]
+
+
+@pytest.mark.slow
+def test_kills_while_shards_are_written_change_no_bit(model_folder):
+    keys = usual(model_folder) | CASES["full"] | {"steps": 12, "distributed": {"strategy": "fsdp"}}
+    Path("c.toml").write_text(tomli_w.dumps(keys))
+    command = "-m", "umbel", "train", "c.toml", "--resume"
+    for step, written in ((2, "shard-*"), (5, "weights-1-*"), (8, "reference-0-*")):
+        process = torchrun(2, *command, "output=run", stdout=subprocess.DEVNULL)
+        while not Path(f"run/checkpoints/step-{step - 1}").exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        ranks = psutil.Process(process.pid).children()
+        while not any(Path("run/checkpoints").glob(f".step-*.partial/{written}")):
+            assert process.poll() is None
+        for each in ranks:
+            each.kill()
+        process.wait()
+        for path in Checkpoints(Path("run")).paths():
+            read_checkpoint(path).verify()
+    for output in ("run", "whole"):
+        printed = (process := torchrun(2, *command, f"output={output}")).communicate()[0]
+        assert process.returncode == 0, printed
+    torch.testing.assert_close(final(umbel.Run("run")), final(umbel.Run("whole")), rtol=0, atol=0)
+
+
 def test_when_three_of_eight_call_tools_each_process_continues_and_closes_its_own(runs):
     main, other = (each["three of eight"] for each in runs.outcomes(2))
     alone = three_of_eight(runs.usual["model"], "run")
@@ -317,7 +382,7 @@ def test_sigterm_to_torchrun_saves_the_last_finished_step(model_folder, strategy
 
 def test_a_listeners_model_under_fsdp_is_whole_or_refuses(runs):
     path = runs.path(2, "fsdp", "full")
-    seen, saved = (load_file(path / name / "model.safetensors") for name in ("seen-3", "final"))
+    seen, saved = load_file(path / "seen-3/model.safetensors"), final(umbel.Run(path))
     assert seen.keys() == saved.keys() and all(torch.equal(seen[k], saved[k]) for k in saved)
     path = runs.path(2, "fsdp", "offline")
     assert "in shards" in (path / "seen-3.txt").read_text()

@@ -358,8 +358,13 @@ def test_running_out_of_memory_mid_backward_shrinks_the_micro_batch_and_changes_
     assert "Going on sampling 4 completions at a time" in printed
 
 
-def test_a_checkpoint_stored_in_format_1_goes_on_as_its_release_did():
-    shutil.copytree(Path(__file__).parent / "stored" / "checkpoint-1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_goes_on_as_its_release_did(version):
+    """The second is of the same run, on two processes under FSDP."""
+    stored = Path(__file__).parent / "stored"
+    shutil.copytree(stored / "checkpoint-1", ".", dirs_exist_ok=True, ignore=lambda *_: ["run"])
+    shutil.copytree(stored / f"checkpoint-{version}/run", "run")
+    assert f'"format_version": {version}' in Path("run/checkpoints/step-2/state.json").read_text()
     run = umbel.train("run/config.toml", steps=4, resume=True)
     # From that release's unbroken run. Step 4 depends on the optimizer's and the reference's state.
     unbroken = {

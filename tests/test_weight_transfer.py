@@ -4,12 +4,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 from safetensors.torch import load_file
 
 import umbel
 from tests import cuda_stand_ins, fake_vllm
 from tests.fake_vllm import FakeVllm
+from tests.test_distributed import torchrun, usual
 from tests.test_resume import final
 from tests.test_vllm import served, steps
 from tests.tiny import make_model
@@ -89,6 +91,28 @@ def test_a_transfer_that_fails_its_trial_gives_way_to_the_disk(settings, capsys,
     printed = " ".join(capsys.readouterr().out.split())
     assert printed.count("which is slower") == 1 and said in printed
     assert max(line["sampler_gap"] for line in steps(run)) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["vllm", "vllm-server"])
+def test_shards_are_gathered_for_it(model_folder, engine):
+    fake_vllm.install(".")
+    Path("script.py").write_text(
+        f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})\n"
+        "import pytest, umbel\n"
+        "from tests import cuda_stand_ins\n"
+        "cuda_stand_ins.in_trainer(pytest.MonkeyPatch())\n"
+        "umbel.train('c.toml')\n"
+    )
+    with FakeVllm(model_folder, "nccl") as server:
+        keys = served(usual(model_folder), server) | {"distributed": {"strategy": "fsdp"}}
+        if engine == "vllm":
+            keys |= {"sampling": keys["sampling"] | {"engine": engine}, "vllm": {}}
+        Path("c.toml").write_text(tomli_w.dumps(keys | {"output": "run"}))
+        printed = (process := torchrun(2, "script.py")).communicate(timeout=300)[0]
+    assert process.returncode == 0 and "which is slower" not in printed, printed
+    assert "/collective_rpc" not in dict(server.calls)
+    assert max(line["sampler_gap"] for line in steps(umbel.Run("run"))) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral"])

@@ -17,7 +17,7 @@ from umbel.model.lazy import lazy_file
 from umbel.store.checkpoints import checksum_of
 from umbel.system.atomic import writing
 
-_FILE_BYTES = 2**31  # a file's tensors are all in host memory at once
+FILE_BYTES = 2**31  # a file's tensors are all in host memory at once
 _PLACES = "DCP_SHARDING_INFO"  # in a file's metadata: where each of its tensors lies in the whole
 WRITES_SHARDS = torch.__version__ >= (2, 9)  # type: ignore[operator]
 
@@ -27,7 +27,7 @@ def write_tensors(folder: Path, kind: str, tensors: Iterable[tuple[str, Tensor]]
     held: dict[str, Tensor] = {}
     addresses, size, files = set(), 0, 0
     for name, tensor in tensors:
-        if held and size + tensor.nbytes > _FILE_BYTES:
+        if held and size + tensor.nbytes > FILE_BYTES:
             files += 1
             save_file(held, folder / f"{kind}-{files}.safetensors")
             held, size = {}, 0
@@ -50,7 +50,7 @@ def write_shards(
     for name, tensor in tensors.items():
         own = tensor.numel() * tensor.itemsize // world.size
         number, size = (
-            (number + 1, own) if size and size + own > _FILE_BYTES else (number, size + own)
+            (number + 1, own) if size and size + own > FILE_BYTES else (number, size + own)
         )
         numbers[name] = number
 

@@ -15,6 +15,7 @@ from umbel.store.runs_as_models import with_run_as_model
 from umbel.system.terminal import ConsolePrinter, counted
 from umbel.training.algorithms import can_be_sharded
 from umbel.training.footprint import SPARE, Setup, gigabytes
+from umbel.training.tensor_files import FILE_BYTES
 
 _PROMPT_TOKENS, _SAMPLING_ROWS = 512, 128
 _SERVERS_ROOM = 1.3  # its weights and a KV cache, over its weights
@@ -62,7 +63,7 @@ class Cluster:
                 least_setup(own, sizes, adapter, torch.device("cpu"), trainers), own, trainers
             )
             fits = setup.total() * SPARE <= self.gpu_bytes
-            host = self._host_bytes(setup, trainers)
+            host = self._host_bytes(setup, trainers, is_served, bool(config.sampling.lag))
             found.append(Plan(strategy, trainers, served, setup.parts(), host, fits))
         return found
 
@@ -79,12 +80,15 @@ class Cluster:
         """A power of two, as tensor parallelism needs."""
         return 2 ** max(0, math.ceil(math.log2(_SERVERS_ROOM * weight_bytes / self.gpu_bytes)))
 
-    def _host_bytes(self, setup: Setup, trainers: int) -> float:
-        """Rank 0 holds what trains, in fp32, to save it. Shards that need no whole copy to sample
-        from are cut from a whole model in each process's main memory."""
-        saved = 4 * (setup.sizes.trainable if setup.adapter is None else setup.adapter)
-        loads_on_host = setup.shards > 1 and not setup.cached_tokens
-        return max(saved, setup.weight_bytes() * min(trainers, self.per_machine) * loads_on_host)
+    def _host_bytes(self, setup: Setup, trainers: int, is_served: bool, lags: bool) -> float:
+        """A process that writes a checkpoint holds a file of it, or reads the embeddings. Rank 0
+        keeps a copy of whole weights for a server, if it could not read them again."""
+        sizes, is_sharded = setup.sizes, setup.shards > 1
+        trained = sizes.trainable if setup.adapter is None else setup.adapter
+        each = max(min(FILE_BYTES, 8 * trained / setup.shards), 4 * sizes.vocabulary * sizes.hidden)
+        copies = is_served and setup.adapter is None and (is_sharded or lags)
+        writers = min(trainers, self.per_machine) if is_sharded else 1
+        return writers * each + setup.weight_bytes() * copies
 
 
 def _ways(config: Config) -> Iterator[tuple[str, bool]]:
