@@ -105,7 +105,7 @@ CASES = {
 TROUBLES = {
     "raises": {"rewards": reward("raises_on_one")},
     "signalled": {"rewards": reward("signalled_on_one")},
-    "full disk": {"rewards": reward("fills_the_disk_of_one")},
+    "no room": {"rewards": reward("fills_the_disk_of_one")},
     "no work": {"data": {"train": [{"prompt": "a", "flat": True}]}},
     "half": {
         "dtype": "bfloat16",
@@ -285,9 +285,9 @@ def test_without_a_shared_disk_rank_0_reads_and_writes_for_all_and_says_so(runs)
 
 
 def test_a_shard_that_cannot_be_written_leaves_no_checkpoint_and_stops_all(runs):
-    assert all("The disk is full" in each["fsdp full disk"]["error"] for each in runs.outcomes(2))
+    assert all("The disk is full" in each["fsdp no room"]["error"] for each in runs.outcomes(2))
     assert [
-        each.name for each in (runs.path(2, "fsdp", "full disk") / "checkpoints").iterdir()
+        each.name for each in (runs.path(2, "fsdp", "no room") / "checkpoints").iterdir()
     ] == ["step-1"]
 
 

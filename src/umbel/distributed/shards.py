@@ -24,6 +24,7 @@ from umbel.model.packing import MicroBatch, Sample, as_rows
 from umbel.model.policy import Policy
 from umbel.model.saving import Stored
 from umbel.model.towers import tower_parameters
+from umbel.system.allocator import return_memory
 
 
 class Shards(Replicas):
@@ -84,6 +85,8 @@ class Shards(Replicas):
             if isinstance(parameter.grad, DTensor):
                 master.grad = parameter.grad.to_local().mul_(self.world.size)  # FSDP averages
                 parameter.grad = None
+        if self.device.type == "cpu":
+            return_memory()  # what the passes have freed of the layers that they gathered
         gradients = [gradient for gradient in filled_gradients(masters) if gradient.numel()]
         squares = nn.utils.get_total_norm(gradients).square().to(self.device)
         distributed.all_reduce(squares)
