@@ -286,9 +286,9 @@ def test_without_a_shared_disk_rank_0_reads_and_writes_for_all_and_says_so(runs)
 
 def test_a_shard_that_cannot_be_written_leaves_no_checkpoint_and_stops_all(runs):
     assert all("The disk is full" in each["fsdp no room"]["error"] for each in runs.outcomes(2))
-    assert [
-        each.name for each in (runs.path(2, "fsdp", "no room") / "checkpoints").iterdir()
-    ] == ["step-1"]
+    assert [each.name for each in (runs.path(2, "fsdp", "no room") / "checkpoints").iterdir()] == [
+        "step-1"
+    ]
 
 
 @pytest.mark.slow

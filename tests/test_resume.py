@@ -359,7 +359,7 @@ def test_running_out_of_memory_mid_backward_shrinks_the_micro_batch_and_changes_
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_checkpoint_goes_on_as_its_release_did(version):
+def test_a_stored_checkpoint_goes_on_as_its_release_did(version, capsys):
     """The second is of the same run, on two processes under FSDP."""
     stored = Path(__file__).parent / "stored"
     shutil.copytree(stored / "checkpoint-1", ".", dirs_exist_ok=True, ignore=lambda *_: ["run"])
@@ -374,3 +374,5 @@ def test_a_stored_checkpoint_goes_on_as_its_release_did(version):
     for key, expected in unbroken.items():
         assert [line[key] for line in run.metrics] == pytest.approx(expected, rel=2e-3)
     assert [finding["kind"] for finding in run.findings] == ["cut_off"]
+    printed = capsys.readouterr().out  # keys that are newer than it are no change
+    assert "steps: 2 -> 4" in printed and "unset ->" not in printed

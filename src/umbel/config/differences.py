@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from umbel.config.table import Table
+
 
 def differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, list[str]]:
     """By dotted key, each config's value as text."""
@@ -26,6 +28,19 @@ def flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
             yield from flattened(item, f"{key}.{name}" if key else str(name))
     else:
         yield key, value
+
+
+def keys_at_defaults(value: Any, prefix: str = "") -> Iterator[str]:
+    """The dotted keys, within a table, that have their default values."""
+    if isinstance(value, Table):
+        for name, field in type(value).model_fields.items():
+            held, default = getattr(value, name), field.get_default(call_default_factory=True)
+            if type(held) is type(default) and not isinstance(held, Table) and held == default:
+                yield prefix + name
+            yield from keys_at_defaults(held, f"{prefix}{name}.")
+    elif isinstance(value, list) and value and isinstance(value[0], Table):
+        for number, table in enumerate(value):
+            yield from keys_at_defaults(table, f"{prefix}{number}.")
 
 
 def format_value(value: Any) -> str:

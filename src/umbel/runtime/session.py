@@ -4,14 +4,12 @@ Every rank has a session. Only rank 0's writes to the run's folder and calls lis
 """
 
 import shlex
-import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from umbel._version import __version__
 from umbel.config import Config
-from umbel.config.files import config_as_toml
 from umbel.errors import InputError, OutOfMemory
 from umbel.evaluation.best_metric import BestMetricTracker
 from umbel.evaluation.fingerprints import (
@@ -235,8 +233,7 @@ class Session:
     def _resume(self, checkpoint: Checkpoint) -> None:
         console, state, world = self._console, checkpoint.state, self._world
         console.say(f"Resuming after step {checkpoint.step}, from {checkpoint.path}")
-        settings = tomllib.loads(config_as_toml(self.config))
-        if changes := world.on_main(lambda: resuming.changed_keys(checkpoint, settings)):
+        if changes := world.on_main(lambda: resuming.changed_keys(checkpoint, self.config)):
             console.say("\n  ".join(["The config has changed:", *changes]), "yellow")
         resuming.require_same_inputs(checkpoint, self._input_fingerprints, world.warn)
         self._checkpoint_manager.restore(checkpoint)

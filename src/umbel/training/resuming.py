@@ -1,15 +1,16 @@
 """Notice what has changed between a checkpoint and the run that would go on from it."""
 
 import json
+import tomllib
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from umbel.config.differences import differences
-from umbel.config.execution import ExecutionConfig
-from umbel.config.overrides import merge
+from umbel.config import Config
+from umbel.config.differences import differences, format_value, keys_at_defaults
+from umbel.config.files import config_as_toml
 from umbel.config.training import LoraConfig
 from umbel.data.rows import Rows
 from umbel.errors import InputError
@@ -45,11 +46,15 @@ def checkpoint_to_resume(
     return checkpoint
 
 
-def changed_keys(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> list[str]:
+def changed_keys(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Keys that are newer than the checkpoint count as having had their defaults."""
-    newer = {"execution": ExecutionConfig().model_dump(), "memory": {"check_fit": True}}
-    changes = differences([merge(newer, read_settings(checkpoint.path)), settings])
-    return [f"{key}: {old} -> {new}" for key, (old, new) in changes.items() if key != "output"]
+    changes = differences([read_settings(checkpoint.path), tomllib.loads(config_as_toml(config))])
+    usual, unset = {*keys_at_defaults(config)}, format_value(None)
+    return [
+        f"{key}: {old} -> {new}"
+        for key, (old, new) in changes.items()
+        if key != "output" and not (old == unset and key in usual)
+    ]
 
 
 def has_same_targets(checkpoint: Checkpoint, lora: LoraConfig) -> bool:
