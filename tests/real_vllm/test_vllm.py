@@ -206,7 +206,7 @@ def test_weights_are_transferred_without_the_disk(engine, monkeypatch, capsys):
     assert max(gaps) < (1e-3 if DTYPE == "float32" else 0.05)
 
 
-def test_a_lag_hides_a_reward_that_waits_as_long_as_the_update_and_the_demo_is_learned():
+def test_with_a_lag_and_a_slow_reward_the_demo_is_learned_as_well():
     class Waiting(umbel.Listener):
         seconds = 0
 
