@@ -323,7 +323,7 @@ def without_fingerprints(folder):
     for each in Checkpoints(folder).readable():
         state = {k: v for k, v in each.state.items() if k != "baseline"}
         state["held_out"] = {"fingerprint": 1, "first": [[0.0]] * 4}
-        (each.path / "state.json").write_text(json.dumps(_sealed(state, each.files)))
+        (each.path / "state.json").write_text(json.dumps(_sealed(state, each.files, 1)))
 
 
 def test_a_run_from_before_fingerprints_resumes_on_a_new_baseline(still, capsys):
