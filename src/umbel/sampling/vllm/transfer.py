@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from umbel.errors import InputError, TrainingError, first_line
+from umbel.model.hardware import dtype_name
 from umbel.sampling.vllm.backend import Interrupted, Pieces
 
 SERVER_FLAG = """--weight-transfer-config '{"backend": "nccl"}'"""
@@ -32,7 +33,7 @@ def ipc_update(piece: dict[str, Tensor], device: torch.device) -> dict[str, Any]
     handles = [{gpu: reduce_tensor(each)[1]} for each in piece.values()]
     return {
         "names": [*piece],
-        "dtype_names": [str(each.dtype).removeprefix("torch.") for each in piece.values()],
+        "dtype_names": [dtype_name(each.dtype) for each in piece.values()],
         "shapes": [[*each.shape] for each in piece.values()],
         "ipc_handles_pickled": base64.b64encode(pickle.dumps(handles)).decode(),
     }
